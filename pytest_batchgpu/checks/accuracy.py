@@ -1,0 +1,92 @@
+"""Enough answers are right, and a larger batch does not make them wrong."""
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.gate import all_of, decide, each_step, failed, gate, skipped, within
+from pytest_batchgpu.checks.pairs import describe, no_drop_between, pair_up
+from pytest_batchgpu.checks.stats import wilson
+from pytest_batchgpu.evidence.run import StageEvidence
+from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.evidence.verdict import Verdict
+
+DEFAULT_FLOOR = 0.1
+"""Only a broken engine misses this."""
+ENOUGH_RECORDS = 500
+"""From here on the measured accuracy itself has to reach the floor."""
+
+
+@gate
+def accuracy(stage: StageEvidence) -> Verdict:
+    if stage.run.has_gold:
+        return each_step(stage.ramp, lambda step: _above_floor(stage, step))
+    if stage.gates.min_accuracy is not None:
+        return failed(
+            "gates.min_accuracy is set, but the dataset has no gold answers."
+            " Name their field in data.answer_field, or remove the limit."
+        )
+    return skipped(
+        "The dataset has no gold answers; the truncation gate judges their format.",
+        "Answers were not checked for correctness: the dataset has no gold answers.",
+    )
+
+
+@gate
+def accuracy_drop(stage: StageEvidence) -> Verdict:
+    return each_step(stage.ramp, lambda step: _holds(stage, step))
+
+
+def _above_floor(stage: StageEvidence, step: Step) -> Verdict:
+    floor = DEFAULT_FLOOR if stage.gates.min_accuracy is None else stage.gates.min_accuracy
+    total, correct = len(step.ids), len({o.id for o in step.outcomes if o.correct})
+    measured, (low, high) = correct / total, wilson(correct, total)
+    final = step.name == "main" and stage.number == len(stage.run.plan)
+    strict = final or (total >= ENOUGH_RECORDS and step.name != "reference")
+    ok = (measured if strict else high) >= floor
+    lines = [
+        f"Accuracy is {units.share(measured)} ({correct:,} of {total:,}; 95% interval"
+        f" {units.share(low)} to {units.share(high)}), {'against' if ok else 'below'} the"
+        f" {'default ' if stage.gates.min_accuracy is None else ''}floor of {units.share(floor)}."
+    ]
+    unproven = []
+    if not ok:
+        lines += [describe(outcome) for outcome in step.outcomes if not outcome.correct][:3]
+    elif low < floor:
+        lines.append("This is not yet proof: the interval reaches below the floor.")
+        if stage.number == stage.run.through:
+            unproven.append(
+                f"Accuracy of {units.share(floor)} is not yet proven: {total:,} records leave"
+                f" it between {units.share(low)} and {units.share(high)}."
+            )
+    return decide(
+        ok, "\n".join(lines), observed=measured, limit=floor, samples=total, unproven=unproven
+    )
+
+
+def _holds(stage: StageEvidence, step: Step) -> Verdict:
+    pairs, least_identical = pair_up(stage, step), stage.gates.min_identical
+    if not pairs:
+        run = stage.run
+        sizes = {each.batch_size for planned in run.plan[: run.through] for each in planned.steps}
+        if least_identical is not None and len(sizes) == 1:
+            return failed("gates.min_identical needs two batch sizes, and this run has one.")
+        unproven = ["Answers were not compared between batch sizes."] if len(sizes) == 1 else []
+        return skipped("None of these records has run at a smaller batch size.", *unproven)
+    sizes_before = " or ".join(map(str, sorted({pair.batch_size for pair in pairs})))
+    when = f"when the batch size went from {sizes_before} to {step.batch_size}"
+    verdict = no_drop_between(stage, pairs, when)
+    if stage.number == stage.run.through and step.name == "main":
+        small = f"of under {verdict.limit * 100:.1f} points" if verdict.limit else "of any size"
+        verdict.unproven.append(
+            f"A drop {small} at batch {step.batch_size} could have been missed."
+        )
+    if least_identical is None:
+        return verdict
+    same = sum(not p.after.error and p.before.text_hash == p.after.text_hash for p in pairs)
+    identical = within(
+        "The share of identical texts",
+        same / len(pairs),
+        "min_identical",
+        least_identical,
+        units.share,
+        len(pairs),
+    )
+    return all_of([verdict, identical])

@@ -1,0 +1,205 @@
+"""A run is no worse than an earlier one. An improvement never fails."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.gate import Show, all_of, decide, gate, skipped
+from pytest_batchgpu.checks.pairs import alpha_of, describe, measure_of, no_drop
+from pytest_batchgpu.checks.stats import percentile, percentile_floor
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage
+from pytest_batchgpu.evidence.run import FORMAT, NoEvidence, Run, StageEvidence
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.settings.schema import Gates
+
+Shape = tuple[int, int, str]
+"""A stage's records, batch size, and the hash of its questions."""
+
+# For each limit: its default, and a difference too small to be anything but noise.
+_ALLOWANCES = {
+    "max_throughput_drop": (0.2, 0.25),
+    "max_latency_rise": (0.3, 0.1),
+    "max_memory_rise": (0.1, 256 * 2**20),
+    "max_cold_start_rise": (0.5, 5.0),
+}
+
+
+@gate
+def baseline(stage: StageEvidence) -> Verdict:
+    old, main = stage.run.baseline, stage.main
+    if old is None:
+        raise NoEvidence("No evidence: the run has no baseline.")
+    new, now = baseline_of(stage.run), _stage_of(stage)
+    before = counterpart(old, now)
+    if before is None:
+        return skipped(
+            f"The baseline has no stage of {now.records} records at batch {now.batch_size}.",
+            f"Stage {stage.number} was not compared with the baseline.",
+        )
+    was_good = {id_ for id_, flag in zip(main.ids, before.good, strict=True) if flag == "1"}
+    lost = [outcome for outcome in main.outcomes if outcome.id in was_good and not outcome.good]
+    examples = [describe(outcome) for outcome in lost[:5]]
+    measure = measure_of(stage.run)
+    return no_regression(old, new, now, stage.gates, alpha_of(stage.run), measure, examples)
+
+
+def no_regression(
+    old: Baseline,
+    new: Baseline,
+    now: BaselineStage,
+    gates: Gates,
+    alpha: float,
+    measure: str = "Accuracy",
+    examples: Sequence[str] = (),
+) -> Verdict:
+    """Judge the stage ``now`` of ``new``, which must have a counterpart in ``old``."""
+    before = counterpart(old, now)
+    assert before, "refuse_unless_comparable comes first"
+    flags = [(a == "1", b == "1") for a, b in zip(before.good, now.good, strict=True)]
+    verdicts = [
+        no_drop(flags, alpha, measure=measure, when="since the baseline", examples=examples)
+    ]
+    if old.fingerprint.hardware != new.fingerprint.hardware:
+        reason = (
+            f"the hardware differs ({old.fingerprint.hardware}, now {new.fingerprint.hardware})"
+        )
+        claim = f"Timing and memory were not compared with the baseline: {reason}."
+        return all_of([*verdicts, skipped(claim, claim)])
+    verdicts += _costs(before, now, gates)
+    if now.stage == next(each.stage for each in new.stages if counterpart(old, each)):
+        verdicts += _rise(
+            "Cold start", old.start_s, new.start_s, "max_cold_start_rise", gates, units.duration
+        )
+    return all_of(verdicts)
+
+
+def counterpart(old: Baseline, stage: BaselineStage) -> BaselineStage | None:
+    same = [each for each in old.stages if shape_of(each) == shape_of(stage)]
+    return min(same, key=lambda each: abs(each.stage - stage.stage), default=None)
+
+
+def shape_of(stage: BaselineStage) -> Shape:
+    return stage.records, stage.batch_size, stage.questions
+
+
+def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) -> None:
+    refusal = f"Cannot compare {name} with {old.name}"
+    if old.unusable:
+        raise InputError(f"{refusal}: {old.name} {old.unusable}. Use a whole run instead.")
+    theirs = [shape_of(stage) for stage in old.stages]
+    if not {shape[:2] for shape in shapes} & {shape[:2] for shape in theirs}:
+        sizes = ", ".join(f"{records} records at batch {size}" for records, size, _ in theirs)
+        raise InputError(
+            f"{refusal}: they have no stage in common. {old.name} has {sizes or 'no finished stage'}."
+            " Run the same plan."
+        )
+    if not set(shapes) & set(theirs):
+        raise InputError(
+            f"{refusal}: they answered other questions. Use the same dataset and seed"
+            f" ({old.fingerprint.dataset}, seed {old.fingerprint.seed}), or record a new baseline."
+        )
+
+
+def baseline_of(run: Run) -> Baseline:
+    stages = [StageEvidence(run, stage.number) for stage in run.stages]
+    finished = [
+        s for s in stages if any(step.name == "main" and step.finished for step in s.saved.steps)
+    ]
+    unusable = None
+    if run.demo:
+        unusable = "is the demo"
+    elif run.narrowed:
+        unusable = "is a partial run, narrowed to some of its gates"
+    elif run.failure or any(stage.failure for stage in run.stages):
+        unusable = "is a partial run that was cut short"
+    return Baseline(
+        format=FORMAT,
+        name=run.name,
+        fingerprint=run.fingerprint,
+        gates=run.settings.gates,
+        through=run.through,
+        start_s=run.start_s,
+        stages=[_stage_of(stage) for stage in finished],
+        unusable=unusable,
+    )
+
+
+def _stage_of(stage: StageEvidence) -> BaselineStage:
+    main = stage.main
+    good = {outcome.id for outcome in main.outcomes if outcome.good}
+    waits = [outcome.wait_s for outcome in main.outcomes] or [math.inf]
+    return BaselineStage(
+        stage=stage.number,
+        records=len(main.ids),
+        batch_size=main.batch_size,
+        questions=stage.run.questions[len(main.ids)],
+        good="".join("1" if id_ in good else "0" for id_ in main.ids),
+        answered=len(main.answered),
+        elapsed_s=main.elapsed_s,
+        latency_s={f"p{p}": _finite(percentile(waits, p)) for p in (95, 99)},
+        least_latency_s={f"p{p}": _finite(percentile_floor(waits, p)) for p in (95, 99)},
+        peak_vram_bytes=main.usage.peak_vram_bytes,
+        peak_ram_bytes=main.usage.peak_ram_bytes,
+    )
+
+
+def _costs(before: BaselineStage, now: BaselineStage, gates: Gates) -> Iterator[Verdict]:
+    limit, noise = _allowance("max_throughput_drop", gates)
+    was, rate = before.answered / before.elapsed_s, now.answered / now.elapsed_s
+    ok = now.answered / max(now.elapsed_s - noise, 1e-9) >= was * (1 - limit)
+    message = (
+        f"Throughput went from {units.number(was)} to {units.number(rate)} records a second;"
+        f" gates.max_throughput_drop allows {units.share(limit)}."
+    )
+    yield decide(
+        ok, message, observed=1 - rate / was if was else None, limit=limit, samples=now.records
+    )
+    for name in ("p95", "p99"):
+        old, new, least = (
+            math.inf if seconds is None else seconds
+            for seconds in (before.latency_s[name], now.latency_s[name], now.least_latency_s[name])
+        )
+        yield from _rise(
+            f"{name} latency", old, new, "max_latency_rise", gates, units.duration, least
+        )
+    memories = [
+        ("Peak VRAM", before.peak_vram_bytes, now.peak_vram_bytes),
+        ("Peak RAM", before.peak_ram_bytes, now.peak_ram_bytes),
+    ]
+    for memory in [each for each in memories if each[1] or each[2]] or [
+        ("Peak memory", None, None)
+    ]:
+        yield from _rise(*memory, "max_memory_rise", gates, units.size)
+
+
+def _rise(
+    what: str,
+    old: float | None,
+    new: float | None,
+    setting: str,
+    gates: Gates,
+    show: Show,
+    at_least: float | None = None,
+) -> Iterator[Verdict]:
+    limit, noise = _allowance(setting, gates)
+    if not old or new is None:
+        message = f"{what} was not measured in both runs."
+        asked = getattr(gates, setting) is not None
+        yield decide(False, f"{message} gates.{setting} needs it.") if asked else skipped(message)
+        return
+    ok = (new if at_least is None else at_least) <= old * (1 + limit) + noise
+    message = (
+        f"{what} went from {show(old)} to {show(new)}; gates.{setting} allows {units.share(limit)}."
+    )
+    yield decide(ok, message, observed=_finite(new / old - 1), limit=limit, samples=1)
+
+
+def _allowance(setting: str, gates: Gates) -> tuple[float, float]:
+    default, noise = _ALLOWANCES[setting]
+    asked = getattr(gates, setting)
+    return default if asked is None else asked, noise
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

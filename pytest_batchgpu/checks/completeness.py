@@ -1,0 +1,64 @@
+"""Every record gets an answer, once."""
+
+from collections import Counter
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.gate import decide, each_step, failed, gate
+from pytest_batchgpu.evidence.run import StageEvidence
+from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.text import one_line, some
+
+
+@gate
+def errors(stage: StageEvidence) -> Verdict:
+    if stage.saved.failure:
+        return failed(stage.saved.failure)
+    return each_step(_steps(stage), lambda step: error_rate(step, stage.gates.max_error_rate))
+
+
+@gate
+def records(stage: StageEvidence) -> Verdict:
+    return each_step(_steps(stage), exactly_once)
+
+
+def error_rate(step: Step, limit: float) -> Verdict:
+    failures, total = step.failed, len(step.outcomes)
+    if not total:
+        return failed("No request has a result.")
+    rate = len(failures) / total
+    ok = rate <= limit and rate < 1
+    lines = [f"{len(failures):,} of {units.count(total, 'request')} failed"]
+    lines[0] += (
+        f", {'within' if ok else 'above'} gates.max_error_rate = {limit:g}."
+        if 0 < rate < 1
+        else "."
+    )
+    for cause, count in Counter(outcome.error for outcome in failures).most_common(3):
+        ids = [outcome.id for outcome in failures if outcome.error == cause]
+        lines.append(f"  {count} x {one_line(str(cause), 400)} (id {some(ids, 3)})")
+    message = "\n".join(lines) + ("" if ok else step.log_tail)
+    return decide(ok, message, observed=rate, limit=limit, samples=total)
+
+
+def exactly_once(step: Step) -> Verdict:
+    seen, asked = Counter(outcome.id for outcome in step.outcomes), set(step.ids)
+    faults = {
+        "missing": [id_ for id_ in step.ids if id_ not in seen],
+        "duplicated": [id_ for id_, times in seen.items() if times > 1],
+        "unexpected": [id_ for id_ in seen if id_ not in asked],
+    }
+    found = [f"{len(ids):,} {fault}: id {some(ids)}." for fault, ids in faults.items() if ids]
+    return decide(
+        not found,
+        "\n".join(found) or f"Each of {units.count(len(asked), 'record')} has exactly one result.",
+        observed=sum(map(len, faults.values())),
+        limit=0,
+        samples=len(asked),
+    )
+
+
+def _steps(stage: StageEvidence) -> list[Step]:
+    """The ramp, and the other steps that have no gate of their own."""
+    repeats = [step for step in stage.saved.steps if step.name == "repeat"]
+    return stage.ramp + repeats + ([stage.step("soak")] if stage.plan.soak_s else [])

@@ -1,0 +1,118 @@
+"""From the gates' verdicts to the run's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from pytest_batchgpu import checks
+from pytest_batchgpu.checks.gate import Check
+from pytest_batchgpu.checks.schedule import gates_of
+from pytest_batchgpu.evidence.run import Run, StageEvidence
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.text import some
+
+
+class Conclusion(Struct, kw_only=True):
+    verdict: Literal["pass", "fail", "partial", "demo"]
+    reason: str
+    largest_batch_size: int | None
+    """Of the stages that passed whole, before any that failed."""
+    unproven: list[str]
+
+
+def judge_again(run: Run) -> list[Verdict]:
+    """Every gate's verdict, from the saved evidence and ``run.settings``."""
+    verdicts: list[Verdict] = []
+    for number in range(1, run.through + 1):
+        ran = any(stage.number == number for stage in run.stages)
+        stopped = next((verdict.stage for verdict in verdicts if verdict.failed), None)
+        for name in gates_of(run, number):
+            check: Check = getattr(checks, name)
+            if stopped and not ran:
+                verdicts.append(not_reached(name, number, stopped))
+                continue
+            verdict = check(StageEvidence(run, number))
+            if not (run.narrowed and (not ran or verdict.message.endswith("It was not run."))):
+                verdicts.append(verdict)
+        verdicts += [verdict for verdict in run.user_gates if verdict.stage == number]
+    return verdicts
+
+
+def not_reached(name: str, stage: int, failed_stage: int) -> Verdict:
+    return Verdict(name=name, stage=stage, verdict="skip", message=f"Stage {failed_stage} failed.")
+
+
+def left_out(run: Run, verdicts: Sequence[Verdict]) -> list[str]:
+    """The built-in gates that were to be judged, and were not."""
+    judged = {
+        (verdict.name, verdict.stage) for verdict in verdicts if verdict not in run.user_gates
+    }
+    stages = range(1, run.through + 1)
+    return [
+        f"{name}[stage{n}]" for n in stages for name in gates_of(run, n) if (name, n) not in judged
+    ]
+
+
+def conclude(run: Run, verdicts: Sequence[Verdict]) -> Conclusion:
+    failures, missing = [each for each in verdicts if each.failed], left_out(run, verdicts)
+    first_failed = min((failure.stage for failure in failures), default=run.through + 1)
+    passed = [
+        stage
+        for stage in run.plan[: first_failed - 1]
+        if not any(name.endswith(f"[stage{stage.number}]") for name in missing)
+    ]
+    largest = max(reversed(passed), key=lambda stage: stage.batch_size, default=None)
+    standing = "No stage passed."
+    if largest:
+        standing = (
+            f"Stage {largest.number} (batch {largest.batch_size}) is the largest that passed."
+        )
+
+    verdict: Literal["pass", "fail", "partial", "demo"]
+    if failures:
+        names = [failure.name for failure in failures if failure.stage == first_failed]
+        cut_short = StageEvidence(run, first_failed).saved.failure
+        cause = cut_short.partition("\n")[0] if cut_short else f"Gates: {some(names, 20)}."
+        verdict, reason = "fail", f"Stage {first_failed} failed. {cause} {standing}"
+    elif run.failure:
+        verdict, reason = "fail", f"{run.failure} {standing}"
+    elif missing or run.narrowed:
+        verdict = "partial"
+        reason = "The run was narrowed" + (
+            f", and left out {some(missing, 3)}." if missing else "."
+        )
+    elif run.demo:
+        verdict, reason = (
+            "demo",
+            f"The demo passed. It says nothing about your model or GPU. {standing}",
+        )
+    else:
+        verdict, reason = "pass", standing
+    claims = [*_never_tested(run), *(claim for each in verdicts for claim in each.unproven)]
+    return Conclusion(
+        verdict=verdict,
+        reason=reason,
+        largest_batch_size=largest.batch_size if largest else None,
+        unproven=list(dict.fromkeys(claims)),
+    )
+
+
+def _never_tested(run: Run) -> Iterator[str]:
+    gates, asked = run.settings.gates, run.plan[: run.through]
+    if run.has_gold and not gates.min_accuracy:
+        yield "No accuracy floor is set, so only a broken engine fails. Set gates.min_accuracy."
+    if not any(stage.rehearse for stage in asked):
+        yield "No rehearsal stage ran: long inputs, the remainder and your own job's resume are untested."
+    if gates.max_drift is not None and not any(stage.soak_s for stage in asked):
+        yield "No stage with a soak ran, so gates.max_drift was not checked."
+    yield "No window is set, so nothing says that the batch fits one. Add a [window] table."
+    for stage in asked:
+        if stage.capped:
+            yield (
+                f"The dataset capped stage {stage.number} at {stage.records} records,"
+                f" at batch {stage.batch_size}."
+            )
+    steps = [step for stage in run.stages for step in stage.steps]
+    if not all(step.cache_reset for step in steps[1:]):
+        yield "The server's prefix cache could not be reset, so repeated prompts may flatter its speed."

@@ -1,0 +1,117 @@
+"""Compares each record with its own earlier answer."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.gate import decide
+from pytest_batchgpu.checks.stats import detectable_drop, mcnemar
+from pytest_batchgpu.evidence.run import Run, StageEvidence
+from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.text import one_line
+
+_EXAMPLES = 5
+
+
+class Pair(NamedTuple):
+    before: Outcome
+    after: Outcome
+    batch_size: int
+    """The one that ``before`` ran at."""
+
+
+def pair_up(stage: StageEvidence, step: Step, *, any_size: bool = False) -> list[Pair]:
+    """Pair each outcome with that record's first answer at the smallest batch size before it."""
+    earlier = []
+    for candidate in stage.ramp_so_far:
+        if candidate is step:
+            break
+        if any_size or candidate.batch_size < step.batch_size:
+            earlier.append(candidate)
+    references: dict[str, tuple[Outcome, int]] = {}
+    for candidate in sorted(earlier, key=lambda each: each.batch_size):
+        for outcome in candidate.outcomes:
+            references.setdefault(outcome.id, (outcome, candidate.batch_size))
+    return [
+        Pair(reference[0], outcome, reference[1])
+        for outcome in step.outcomes
+        if (reference := references.get(outcome.id))
+    ]
+
+
+def alpha_of(run: Run) -> float:
+    """The run's false-alarm budget, split evenly over every paired test in its plan.
+
+    The whole plan counts, so a stage's verdict does not depend on where the run was to stop.
+    """
+    tests = 2 if run.settings.reuse else 0
+    earlier: list[tuple[int, int, int]] = []
+    for stage in run.plan:
+        for step in stage.steps:
+            tests += any(
+                size < step.batch_size and first < step.last and step.first < last
+                for first, last, size in earlier
+            )
+            earlier.append((step.first, step.last, step.batch_size))
+        tests += 2 * stage.rehearse + (run.baseline is not None)
+    return run.settings.gates.false_alarm_rate / max(1, tests)
+
+
+def no_drop(
+    flags: Sequence[tuple[bool, bool]],
+    alpha: float,
+    *,
+    measure: str,
+    when: str,
+    examples: Iterable[str] = (),
+) -> Verdict:
+    """The exact McNemar test on (good before, good after) flags."""
+    total = len(flags)
+    lost = sum(before and not after for before, after in flags)
+    gained = sum(after and not before for before, after in flags)
+    before = sum(good for good, _ in flags) / total
+    drop, p = (lost - gained) / total, mcnemar(lost, gained)
+    ok = p > alpha
+    smallest = detectable_drop(total, gained, alpha)
+    visible = smallest is not None and smallest <= before
+    reach = f"a drop of {smallest * 100:.1f} points or more" if smallest and visible else "no drop"
+    lines = [
+        f"{measure} {'went' if ok else 'fell'} from {units.share(before)} to"
+        f" {units.share(before - drop)} {when}, on the same {units.count(total, 'record')}.",
+        f"{lost:,} became wrong and {gained:,} became right; harmless noise does that with"
+        f" p {'< 0.0001' if p < 0.0001 else f'= {p:.2g}'} (the gate fails at {alpha:.2g})."
+        f" This test could have seen {reach}.",
+    ]
+    if not ok:
+        lines += examples
+    return decide(
+        ok, "\n".join(lines), observed=drop, limit=smallest if visible else None, samples=total
+    )
+
+
+def no_drop_between(stage: StageEvidence, pairs: Sequence[Pair], when: str) -> Verdict:
+    lost = [pair.after for pair in pairs if pair.before.good and not pair.after.good]
+    examples = [describe(outcome) for outcome in lost[:_EXAMPLES]]
+    if len(lost) > _EXAMPLES:
+        examples.append(f"  All {len(lost):,} are in the run folder's report.json and report.html.")
+    return no_drop(
+        [(pair.before.good, pair.after.good) for pair in pairs],
+        alpha_of(stage.run),
+        measure=measure_of(stage.run),
+        when=when,
+        examples=examples,
+    )
+
+
+def measure_of(run: Run) -> str:
+    return "Accuracy" if run.has_gold else "Format validity"
+
+
+def describe(outcome: Outcome) -> str:
+    name = f"  id {one_line(outcome.id, 60)}"
+    if outcome.error:
+        return f"{name}: {one_line(outcome.error)}"
+    expected = f"expected {one_line(outcome.expected, 60)}, " if outcome.expected else ""
+    got = one_line(outcome.answer or "no readable answer", 60)
+    return f'{name}: {expected}got {got} ("...{one_line(outcome.ending)}")'

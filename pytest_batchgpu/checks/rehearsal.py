@@ -1,0 +1,63 @@
+"""The inputs that a real night brings and a typical sample does not."""
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks import timeline
+from pytest_batchgpu.checks.completeness import error_rate, exactly_once
+from pytest_batchgpu.checks.gate import all_of, decide, gate, within
+from pytest_batchgpu.checks.latency import in_time
+from pytest_batchgpu.checks.pairs import no_drop_between, pair_up
+from pytest_batchgpu.evidence.run import StageEvidence
+from pytest_batchgpu.evidence.verdict import Verdict
+
+
+@gate
+def long_inputs(stage: StageEvidence) -> Verdict:
+    step, context = stage.step("long_inputs"), stage.run.context_limit
+    padded = [outcome for outcome in step.outcomes if outcome.padded]
+    tokens = max((outcome.prompt_tokens or 0 for outcome in step.outcomes), default=0)
+    chars = max((outcome.prompt_chars for outcome in step.outcomes), default=0)
+    longest = (
+        f"the longest prompt had {f'{tokens:,} tokens' if tokens else f'{chars:,} characters'}"
+    )
+    if padded:
+        ran = f"{len(padded)} of {len(step.ids)} records were padded towards {context:,} tokens"
+        unproven = []
+    else:
+        why = "there was no room to pad them" if context else "the context limit is unknown"
+        ran = f"Only the longest real records ran, because {why}"
+        unproven = [] if context else ["Prompts near the context limit: set context_limit."]
+    verdicts = [
+        error_rate(step, stage.gates.max_error_rate),
+        exactly_once(step),
+        in_time(step, stage.gates),
+    ]
+    # Typical records would dilute a drop in the few long ones, so long ones get their own test.
+    pairs = pair_up(stage, step, any_size=True)
+    if long := [pair for pair in pairs if pair.after.padded]:
+        verdicts.append(no_drop_between(stage, long, "when prompts were padded"))
+    if others := [pair for pair in pairs if not pair.after.padded]:
+        verdicts.append(no_drop_between(stage, others, "in a batch with the longest prompts"))
+    verdict = all_of(verdicts)
+    verdict.message = f"{ran}; {longest}.\n{verdict.message}"
+    verdict.unproven += unproven
+    return verdict
+
+
+@gate
+def remainder(stage: StageEvidence) -> Verdict:
+    step, limit = stage.step("remainder"), stage.gates.max_drain
+    complete = all_of([error_rate(step, stage.gates.max_error_rate), exactly_once(step)])
+    if complete.failed:
+        return complete
+    drain, total = timeline.drain_s(step), len(step.outcomes)
+    measured = decide(
+        True,
+        f"With the longest of {total} records last, the last 5% took"
+        f" {units.duration(timeline.last_share_s(step, 0.05))}, the last 1%"
+        f" {units.duration(timeline.last_share_s(step, 0.01))}, and draining {units.duration(drain)}.",
+        observed=drain,
+        samples=total,
+    )
+    if limit is None:
+        return measured
+    return all_of([within("Draining", drain, "max_drain", limit, units.duration, total), measured])

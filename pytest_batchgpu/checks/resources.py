@@ -1,0 +1,109 @@
+"""The engine stays inside the machine's limits. A limit without a reading fails."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks import timeline
+from pytest_batchgpu.checks.gate import Show, all_of, gate, within
+from pytest_batchgpu.evidence.run import StageEvidence
+from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.evidence.verdict import Verdict
+
+_NO_GPU = "No GPU of this machine serves the engine, or NVML has no such reading for it."
+_NO_PROCESS = "It is measured only for an engine that the run starts."
+_NO_GAUGES = "The engine does not publish it."
+
+
+class _Figure(NamedTuple):
+    what: str
+    read: Callable[[Step], float | None]
+    show: Show
+    unavailable: str
+
+
+_CEILINGS = {
+    "max_vram": _Figure("Peak VRAM", lambda s: s.usage.peak_vram_bytes, units.size, _NO_GPU),
+    "max_ram": _Figure("Peak RAM", lambda s: s.usage.peak_ram_bytes, units.size, _NO_PROCESS),
+    "max_temp_storage": _Figure(
+        "Peak temporary storage", lambda s: s.usage.peak_temp_bytes, units.size, _NO_PROCESS
+    ),
+    "max_kv_cache": _Figure(
+        "Peak KV-cache use",
+        lambda s: s.load.peak_kv_cache if s.load else None,
+        units.share,
+        _NO_GAUGES,
+    ),
+    "max_preemptions": _Figure(
+        "The count of preemptions",
+        lambda s: s.load.preemptions if s.load else None,
+        units.number,
+        _NO_GAUGES,
+    ),
+    "max_throttled": _Figure(
+        "Time throttled", lambda s: s.usage.throttled_share, units.share, _NO_GPU
+    ),
+}
+
+
+@gate
+def resources(stage: StageEvidence) -> Verdict:
+    return all_of(_limits(stage))
+
+
+def _limits(stage: StageEvidence) -> Iterator[Verdict]:
+    gates, main = stage.gates, stage.main
+    # The study's steps span engine starts, between which there is nothing to read.
+    steps = [step for step in stage.saved.steps if step.name not in ("reuse", "reload")]
+    samples = sum(step.usage.samples for step in steps)
+    for setting, figure in _CEILINGS.items():
+        if (limit := getattr(gates, setting)) is not None:
+            known = [value for step in steps if (value := figure.read(step)) is not None]
+            worst = max(known) if len(known) == len(steps) else None
+            yield within(
+                figure.what,
+                worst,
+                setting,
+                limit,
+                figure.show,
+                samples,
+                unavailable=figure.unavailable,
+            )
+    if gates.min_computing is not None:
+        share, count = main.usage.computing_share, main.usage.samples
+        yield within(
+            "Time computing",
+            share,
+            "min_computing",
+            gates.min_computing,
+            units.share,
+            count,
+            unavailable=_NO_GPU,
+        )
+    if gates.max_memory_growth is not None and stage.number == stage.run.through:
+        first, second = main.usage, stage.step("repeat").usage
+        ends = [
+            (first.end_ram_bytes, second.end_ram_bytes),
+            (first.end_vram_bytes, second.end_vram_bytes),
+        ]
+        growths = [after - before for before, after in ends if before and after]
+        yield within(
+            "Memory growth between two equal steps",
+            max(growths, default=None),
+            "max_memory_growth",
+            gates.max_memory_growth,
+            units.size,
+            2,
+            unavailable=_NO_PROCESS,
+        )
+    if gates.max_drift is not None and stage.plan.soak_s:
+        soak = stage.step("soak")
+        yield within(
+            "The slowdown during the soak",
+            timeline.drift(soak),
+            "max_drift",
+            gates.max_drift,
+            units.share,
+            len(soak.outcomes),
+            unavailable="Too few records finished: make the soak longer.",
+        )

@@ -1,0 +1,81 @@
+"""A warm engine, against a fresh one for each chunk."""
+
+from msgspec import Struct, structs
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks import timeline
+from pytest_batchgpu.checks.completeness import error_rate, exactly_once
+from pytest_batchgpu.checks.gate import all_of, decide, gate, within
+from pytest_batchgpu.checks.pairs import no_drop_between, pair_up
+from pytest_batchgpu.evidence.run import StageEvidence
+from pytest_batchgpu.evidence.verdict import Verdict
+
+MODES = {"reuse": "on one warm engine", "reload": "on a fresh engine for each chunk"}
+
+
+class Mode(Struct, kw_only=True):
+    """One column of the study's table. docs/reuse-or-reload.md defines each figure."""
+
+    wall_clock_s: float
+    model_loads: int
+    cold_start_per_question_s: float
+    effective_batch_size: float | None
+    peak_decode_tokens_per_s: float | None
+    mean_utilization: float | None
+    computing_share: float | None
+    idle_share: float | None
+    energy_per_correct_j: float | None
+    accuracy: float
+
+
+def mode_of(stage: StageEvidence, name: str) -> Mode:
+    step, loads = stage.step(name), stage.saved.loads_s[name]
+    usage, good = step.usage, sum(outcome.good for outcome in step.outcomes)
+    stated = stage.run.settings.study.container_start * len(loads)
+    wall = step.elapsed_s + stated
+
+    def of_wall(share: float | None) -> float | None:
+        """The GPU does nothing while a container starts."""
+        return None if share is None else share * step.elapsed_s / wall
+
+    return Mode(
+        wall_clock_s=wall,
+        model_loads=len(loads),
+        cold_start_per_question_s=(sum(loads) + stated) / len(step.ids),
+        effective_batch_size=timeline.mean_in_flight(step),
+        peak_decode_tokens_per_s=timeline.peak_tokens_per_s(step),
+        mean_utilization=of_wall(usage.mean_utilization),
+        computing_share=of_wall(usage.computing_share),
+        idle_share=of_wall(usage.idle_share),
+        energy_per_correct_j=usage.energy_j / good if usage.energy_j and good else None,
+        accuracy=good / len(step.ids),
+    )
+
+
+@gate
+def reuse(stage: StageEvidence) -> Verdict:
+    warm, fresh = (mode_of(stage, name).wall_clock_s for name in MODES)
+    speedup, total, least = (
+        fresh / warm,
+        len(stage.step("reuse").ids),
+        stage.gates.min_reuse_speedup,
+    )
+    message = (
+        f"Reuse took {units.duration(warm)} and reload {units.duration(fresh)}:"
+        f" a speed-up of {speedup:.2f}."
+    )
+    verdicts = [decide(True, message, observed=speedup, limit=least, samples=total)]
+    if least is not None:
+        verdicts.append(
+            within("The speed-up", speedup, "min_reuse_speedup", least, units.number, total)
+        )
+    for name, when in MODES.items():
+        step = stage.step(name)
+        complete = all_of([error_rate(step, stage.gates.max_error_rate), exactly_once(step)])
+        if complete.failed:
+            verdicts.append(
+                structs.replace(complete, message=f"In {name} mode: {complete.message}")
+            )
+        if pairs := pair_up(stage, step, any_size=True):
+            verdicts.append(no_drop_between(stage, pairs, when))
+    return all_of(verdicts)

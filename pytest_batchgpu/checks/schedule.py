@@ -1,0 +1,36 @@
+"""Which gates judge which stage."""
+
+from msgspec import structs
+
+from pytest_batchgpu.evidence.run import Run
+
+EVERY_STAGE = (
+    "errors",
+    "records",
+    "batch_size",
+    "accuracy",
+    "accuracy_drop",
+    "truncation",
+    "latency",
+)
+REHEARSAL = ("long_inputs", "remainder", "resume")
+GATES = (*EVERY_STAGE, *REHEARSAL, "resources", "reuse", "baseline")
+RESOURCE_LIMITS = (
+    "max_vram", "max_ram", "max_temp_storage", "max_kv_cache", "max_preemptions", "max_throttled",
+    "min_computing",
+)  # fmt: skip
+
+
+def gates_of(run: Run, number: int) -> list[str]:
+    stage, settings, last = run.plan[number - 1], run.settings, number == run.through
+    limits = {name for name, limit in structs.asdict(settings.gates).items() if limit is not None}
+    applies = {
+        **dict.fromkeys(EVERY_STAGE, True),
+        **dict.fromkeys(REHEARSAL, stage.rehearse),
+        "resources": limits.intersection(RESOURCE_LIMITS)
+        or ("max_memory_growth" in limits and last)
+        or ("max_drift" in limits and stage.soak_s),
+        "reuse": settings.reuse and last,
+        "baseline": run.baseline is not None,
+    }
+    return [name for name in GATES if applies[name]]

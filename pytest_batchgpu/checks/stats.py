@@ -1,0 +1,80 @@
+"""The statistics behind the gates."""
+
+import bisect
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from statistics import NormalDist
+
+POWER = 0.8
+"""A drop counts as detectable if the test would see it four times in five."""
+
+
+def percentile(values: Iterable[float], percent: float) -> float:
+    """By nearest rank, so the result is a real value, and an infinite one stays infinite."""
+    ordered = sorted(values)
+    return ordered[max(0, math.ceil(len(ordered) * percent / 100 - 1e-9) - 1)]
+
+
+def percentile_floor(values: Sequence[float], percent: float, risk: float = 0.01) -> float:
+    """A value that the true percentile is below with a chance of at most ``risk``."""
+    n = len(values)
+    ranks = range(1, n + 1)
+    safe = bisect.bisect_left(ranks, True, key=lambda k: at_least(k, n, percent / 100) < 1 - risk)
+    return sorted(values)[safe - 1] if safe else 0.0
+
+
+def wilson(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    centre = successes + z * z / 2
+    spread = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
+    return max(0.0, (centre - spread) / (trials + z * z)), min(
+        1.0, (centre + spread) / (trials + z * z)
+    )
+
+
+def mcnemar(lost: int, gained: int) -> float:
+    """The exact one-sided p-value: the chance of so many losses if each flip were a coin's."""
+    return at_least(lost, lost + gained, 0.5)
+
+
+def at_least(k: int, n: int, p: float) -> float:
+    """The binomial chance of ``k`` or more successes in ``n`` trials."""
+    if k <= 0 or k > n or p <= 0 or p >= 1:
+        return float(k <= 0 or (k <= n and p >= 1))
+    if k <= n * p:  # Always sum the short tail, whose terms shrink.
+        return 1 - at_least(n - k + 1, n, 1 - p)
+    total, term = 0.0, _exactly(k, n, p)
+    while k <= n and term > total * 1e-17:
+        total += term
+        term *= (n - k) / (k + 1) * p / (1 - p)
+        k += 1
+    return total
+
+
+@functools.lru_cache(maxsize=4096)
+def detectable_drop(pairs: int, gained: int, alpha: float) -> float | None:
+    """The smallest drop in accuracy that ``mcnemar`` would see, or None if none would be seen.
+
+    Harmless flips go both ways alike, so the answers that were ``gained`` measure their rate.
+    """
+    noise, reach = gained / pairs, math.ceil(5 * math.sqrt(gained))
+    cases, needed = [], 0
+    for gains in range(max(0, gained - reach), min(pairs, gained + reach) + 1):
+        needed = max(needed, gains)
+        while mcnemar(needed, gains) > alpha:
+            needed += 1
+        cases.append((_exactly(gains, pairs, noise) if 0 < noise < 1 else 1.0, needed))
+
+    def seen(steps: int) -> bool:
+        chance = noise + steps / 1000
+        return sum(weight * at_least(k, pairs, chance) for weight, k in cases) >= POWER
+
+    steps = range(int((1 - 2 * noise) * 1000) + 1)
+    found = bisect.bisect_left(steps, True, key=seen)
+    return found / 1000 if found < len(steps) else None
+
+
+def _exactly(k: int, n: int, p: float) -> float:
+    ways = math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+    return math.exp(ways + k * math.log(p) + (n - k) * math.log1p(-p))

@@ -1,0 +1,109 @@
+"""The ``batchgpu`` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pytest_batchgpu.errors import BatchGpuError, InputError
+from pytest_batchgpu.text import inert
+from pytest_batchgpu.units import parse_duration
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parser().parse_args(argv)
+        command = importlib.import_module(f"pytest_batchgpu.commands.{arguments.command}")
+        return int(command.main(arguments))
+    except BatchGpuError as error:
+        print(f"batchgpu: {inert(str(error))}", file=sys.stderr)
+        return error.exit_status
+    except BrokenPipeError:
+        sys.stdout = sys.stderr  # The reader left, as `head` does. Python's last flush would fail.
+        return 1
+    except OSError as error:
+        print(inert(f"batchgpu: {error.filename or 'a file'}: {error.strerror}."), file=sys.stderr)
+        return InputError.exit_status
+    except KeyboardInterrupt:
+        return 130
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="batchgpu", description="Batch jobs, and the runs of pytest --gpu-stage.")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, does: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=does, description=does)
+
+    def takes_settings(sub: argparse.ArgumentParser, example: str) -> None:
+        sub.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help=f"such as {example}"
+        )
+
+    run = command("run", "Run a batch so that any stop is safe. Run it again to resume.")
+    add = run.add_argument
+    add("--input", type=Path, required=True, help="requests in OpenAI Batch format")
+    add("--output", type=Path, required=True, help="results, which are also the saved progress")
+    add("--url", help="a running OpenAI-compatible server")
+    add("--model", help="default: the server's only model, or else the input's")
+    add("--engine", help="vllm (default), vllm-serve, openai or transformers")
+    add("--batch-size", type=count, default=256, help="records in flight (default: 256)")
+    add(
+        "--until",
+        metavar="WHEN",
+        help="stop taking records then: 05:30, an ISO date and time, or 2h",
+    )
+    add("--retry-failed", action="store_true", help="try again the records that failed for good")
+    add("--attempts", type=count, default=5, help="tries before a record has failed (default: 5)")
+    add(
+        "--grace",
+        type=duration,
+        default=20.0,
+        help="for records in flight at a stop (default: 20s)",
+    )
+    add(
+        "--patience",
+        type=duration,
+        default=300.0,
+        help="stop if nothing finishes for so long (default: 5m)",
+    )
+    add("--config", type=Path, help="a settings file, for the engine's settings")
+    takes_settings(run, "engine_args.max_model_len=4096")
+
+    add = command("audit", "Reconcile any job's output with its input.").add_argument
+    add("--input", type=Path, required=True, help="a file, or a folder of them")
+    add("--output", type=Path, required=True, help="a file, or a folder of shards")
+    add("--errors", type=Path, help="OpenAI Batch's separate error file")
+    add("--id-field", help="default: custom_id or id")
+    add("--json", action="store_true", help="print every id, as JSON")
+
+    report = command("report", "Judge a saved run again, and rewrite its reports.")
+    report.add_argument("folder", type=Path, metavar="DIR")
+    takes_settings(report, "gates.max_p99=60s")
+
+    compare = command("compare", "Judge saved runs against the first, and show their trend.")
+    compare.add_argument("old", type=Path, metavar="OLD")
+    compare.add_argument("newer", type=Path, nargs="+", metavar="NEW")
+    takes_settings(compare, "gates.max_throughput_drop=10%%")
+
+    add = command("init", "Write starting settings.").add_argument
+    add("folder", type=Path, nargs="?", metavar="DIR", help="a saved run to take limits from")
+    add("--output", type=Path, default=Path("batchgpu.toml"), help="default: batchgpu.toml")
+    return top
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def duration(text: str) -> float:
+    return parse_duration(text)

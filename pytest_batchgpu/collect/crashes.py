@@ -1,0 +1,98 @@
+"""Puts a batch job through one live crash, and then through many on replay."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_batchgpu.checks.resume import faults_of, redo_limit
+from pytest_batchgpu.engines.process import fill_command
+from pytest_batchgpu.engines.protocol import Body
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.trials import Resume
+from pytest_batchgpu.jobs.batchfile import write_batch_input
+from pytest_batchgpu.jobs.campaign import Campaign
+from pytest_batchgpu.jobs.schedule import Schedule, parse_schedule
+from pytest_batchgpu.load.limits import allow_connections
+from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.settings.schema import Command, Job, Settings
+from pytest_batchgpu.workload.prompts import question_in
+
+OWN_JOB = [
+    sys.executable, "-P", "-m", "pytest_batchgpu", "run", "--input={input}", "--output={output}",
+    "--url={url}", "--model={model}", "--batch-size={batch_size}",
+]  # fmt: skip
+
+
+def check_job(job: Job) -> None:
+    """Refuse a job that cannot work, before any engine starts."""
+    schedule = parse_schedule(job.schedule or "none")
+    if job.command is None:
+        return
+    words = fill_command(job.command, {})
+    for needed in ("{input}", "{output}"):
+        if not any(needed in word for word in words):
+            raise InputError(f"job.command has no {needed}. Put it where the job takes that path.")
+    if job.directory and not Path(job.directory).is_dir():
+        raise InputError(f"job.directory is {job.directory}, which is not a folder. Correct it.")
+    if not shutil.which(Path(job.directory or "", words[0]) if "/" in words[0] else words[0]):
+        raise InputError(
+            f"job.command starts with {words[0]}, which is not a program. The command runs without"
+            " a shell: for pipes or variables, put it in a script."
+        )
+    if not _takes_url(job.command) and any(stop.kind == "outage" for stop in schedule):
+        raise InputError("job.schedule has an outage, which needs {url} in job.command.")
+
+
+def crash_test(
+    rig: Rig,
+    settings: Settings,
+    requests: Iterable[tuple[str, Body]],
+    batch_size: int,
+    on_trial: Callable[[int, int], None] = lambda done, total: None,
+) -> Resume:
+    # aiohttp is slow to import, and the first request should not wait for it.
+    from pytest_batchgpu.jobs.proxy import Proxy
+    from pytest_batchgpu.jobs.trial import JobUnderTest, TrialRun
+
+    job, command = settings.job, settings.job.command or OWN_JOB
+    # Calls are traced to records by their question, so two records must not share one.
+    unique = {question_in(body): (id_, body) for id_, body in requests}
+    evidence = Resume(own_job=job.command is None, batch_size=batch_size)
+    allow_connections(4 * batch_size)
+    with ExitStack() as stack:
+        proxy, model = None, settings.model or ""
+        if _takes_url(command):
+            engine = rig.warm(settings)
+            engine.reset_cache()
+            model = engine.info.model
+            proxy = Proxy(engine.engine, model, {text: id_ for text, (id_, _) in unique.items()})
+            stack.callback(lambda: rig.loop.submit(proxy.stop()).result() if proxy else None)
+            rig.loop.call(proxy.start())
+        else:
+            rig.park()
+        site = replace(rig.site("job"), cwd=job.directory)
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(dir=site.temp_root, ignore_cleanup_errors=True)
+        )
+        source = Path(folder, "input.jsonl")
+        write_batch_input(source, unique.values(), model)
+        ids = [id_ for id_, _ in unique.values()]
+        subject = JobUnderTest(command, source, ids, model, batch_size, site, settings, proxy)
+
+        def fails(schedule: Schedule) -> bool:
+            first = not evidence.trials
+            with rig.sampler.phase("recovering"):
+                trial = rig.loop.call(TrialRun(subject, schedule, live=first or not proxy).run())
+            evidence.trials.append(trial)
+            return bool(faults_of(trial, redo_limit(evidence, job.max_redone), first=first))
+
+        Campaign(settings, len(ids), proxy is not None, fails, evidence, on_trial).run()
+    return evidence
+
+
+def _takes_url(command: Command) -> bool:
+    return "{url}" in str(command)

@@ -1,0 +1,71 @@
+"""Takes a run's fingerprint."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pytest_batchgpu.evidence.fingerprint import Fingerprint
+from pytest_batchgpu.rig.defaults import uses_local_gpus, uses_this_machine
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.telemetry.nvml import GpuInfo
+from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.workload import Workload, digest
+
+
+def fingerprint(settings: Settings, workload: Workload, machine: GpuInfo) -> Fingerprint:
+    """``settings`` have to be redacted already. The engine adds its own part when it starts."""
+    prompter, first = workload.prompter, workload.prompter.body(workload.records[0])
+    examples = [(example.question, example.answer) for example in prompter.examples]
+    return Fingerprint(
+        model=settings.model,
+        engine=settings.engine,
+        engine_args=settings.engine_args,
+        engine_command=settings.engine_command,
+        feed=settings.feed,
+        dataset=Path(settings.dataset).name
+        if Path(settings.dataset).exists()
+        else settings.dataset,
+        dataset_hash=questions_hash(sorted(workload.records, key=lambda record: record.id)),
+        seed=settings.seed,
+        prompt_hash=digest([prompter.template, prompter.system, prompter.chat, examples]),
+        sampling={key: value for key, value in first.items() if key not in ("messages", "prompt")},
+        scorer=workload.scorer.version,
+        hardware=_hardware(settings, machine),
+        driver=machine.driver if uses_local_gpus(settings) else None,
+        git_commit=_git_commit(),
+        batchgpu=importlib.metadata.version("pytest-batchgpu"),
+    )
+
+
+def questions_hash(records: Sequence[Record]) -> str:
+    return digest((record.id, record.question, record.answer) for record in records)
+
+
+def _hardware(settings: Settings, machine: GpuInfo) -> str:
+    if not uses_this_machine(settings):
+        return f"a server at {urlsplit(settings.url or '').hostname}"
+    if machine.gpus and uses_local_gpus(settings):
+        names = Counter(gpu.name for gpu in machine.gpus)
+        return ", ".join(f"{count} x {name}" for name, count in sorted(names.items()))
+    name = platform.machine()
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            name = found[1]
+    return f"{os.cpu_count()} cores of {name}"
+
+
+def _git_commit() -> str | None:
+    try:
+        found = subprocess.run(
+            ["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return found.stdout.strip() if found.returncode == 0 else None

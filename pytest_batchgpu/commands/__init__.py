@@ -1,0 +1,1 @@
+"""The subcommands of ``batchgpu``. Each has ``main(arguments)``, which returns the exit status."""

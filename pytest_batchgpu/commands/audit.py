@@ -1,0 +1,26 @@
+"""batchgpu audit"""
+
+import argparse
+
+import msgspec
+
+from pytest_batchgpu import units
+from pytest_batchgpu.jobs.audit import audit
+from pytest_batchgpu.text import some
+
+
+def main(arguments: argparse.Namespace) -> int:
+    found = audit(arguments.input, arguments.output, arguments.errors, arguments.id_field)
+    if arguments.json:
+        print(msgspec.json.encode(found).decode())
+        return 0 if found.clean else 1
+    if found.ignored:
+        print(f"Ignored, because they hold no ids: {some(found.ignored)}")
+    for fault in ("missing", "duplicated", "unexpected", "failed"):
+        if ids := getattr(found, fault):
+            print(f"{len(ids):,} {fault}: {some(ids, 10)}")
+    if found.torn:
+        print(units.count(found.torn, "torn line"))
+    records = units.count(found.records, "record")
+    print(f"Clean: {records}, each answered once." if found.clean else f"Not clean, of {records}.")
+    return 0 if found.clean else 1

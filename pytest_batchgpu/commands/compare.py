@@ -1,0 +1,113 @@
+"""batchgpu compare"""
+
+import argparse
+import textwrap
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.baseline import (
+    counterpart,
+    no_regression,
+    refuse_unless_comparable,
+    shape_of,
+)
+from pytest_batchgpu.collect.prepare import load_baseline
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.baseline import Baseline
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.report.tables import Table
+from pytest_batchgpu.report.terminal import aligned
+from pytest_batchgpu.settings.schema import Gates, Settings
+from pytest_batchgpu.settings.sources import override
+from pytest_batchgpu.text import inert
+
+
+def main(arguments: argparse.Namespace) -> int:
+    runs = [load_baseline(path) for path in (arguments.old, *arguments.newer)]
+    for assignment in arguments.set:
+        if not assignment.startswith("gates."):
+            raise InputError(
+                f"compare takes only limits, such as gates.max_latency_rise, not {assignment}."
+            )
+    # Against the first run, to catch a slow slide; against the one before, to catch a lost gain.
+    pairs = [(runs[old], runs[new]) for new in range(1, len(runs)) for old in sorted({0, new - 1})]
+    for old, new in pairs:
+        if new.unusable:
+            raise InputError(
+                f"Cannot compare {new.name}: it {new.unusable}. Use a whole run instead."
+            )
+        refuse_unless_comparable(old, [shape_of(stage) for stage in new.stages], new.name)
+    tests = sum(counterpart(old, stage) is not None for old, new in pairs for stage in new.stages)
+
+    regressed: list[str] = []
+    for old, new in pairs:
+        gates = override(Settings(gates=new.gates), arguments.set).gates
+        verdicts = _judge(old, new, gates, gates.false_alarm_rate / tests)
+        print(inert(f"{new.name} against {old.name}"))
+        for change in new.fingerprint.changes_since(old.fingerprint) or [
+            "nothing in the fingerprint"
+        ]:
+            print(f"  changed: {change}")
+        for verdict in verdicts:
+            print(f"  {verdict.verdict.upper()} stage {verdict.stage}")
+            print(textwrap.indent(inert(verdict.message), "    "))
+        print()
+        if any(verdict.failed for verdict in verdicts):
+            regressed.append(new.name)
+    print(*aligned(_trend(runs, regressed)), sep="\n")
+    verdict_line = (
+        f"FAIL. The first run that regressed is {regressed[0]}."
+        if regressed
+        else "PASS. No run regressed."
+    )
+    print(inert(f"batchgpu: {verdict_line}"))
+    return 1 if regressed else 0
+
+
+def _judge(old: Baseline, new: Baseline, gates: Gates, alpha: float) -> list[Verdict]:
+    uncompared = Verdict(verdict="skip", message="Only one of the two runs has this stage.")
+    verdicts = [
+        structs.replace(
+            no_regression(old, new, stage, gates, alpha) if counterpart(old, stage) else uncompared,
+            stage=stage.stage,
+        )
+        for stage in new.stages
+    ]
+    for stage in old.stages:
+        if not counterpart(new, stage):
+            # A run that stopped at a failure must not pass for having less to compare.
+            stopped = Verdict(
+                verdict="fail", message="The newer run failed before it reached this stage."
+            )
+            never_reached = len(new.stages) < stage.stage <= new.through
+            verdicts.append(
+                structs.replace(stopped if never_reached else uncompared, stage=stage.stage)
+            )
+    return verdicts
+
+
+def _trend(runs: Sequence[Baseline], regressed: Sequence[str]) -> Table:
+    """At the last stage that all the runs share, or else at each one's own last."""
+    shared = [stage for stage in runs[0].stages if all(counterpart(run, stage) for run in runs)]
+    table = [
+        ["run", "records", "batch", "accuracy", "records/s", "p99", "VRAM", "RAM", "cold start", ""]
+    ]
+    for run in runs:
+        stage = (counterpart(run, shared[-1]) if shared else None) or run.stages[-1]
+        table.append(
+            [
+                run.name,
+                f"{stage.records:,}",
+                str(stage.batch_size),
+                units.share(stage.good.count("1") / stage.records),
+                units.number(stage.answered / stage.elapsed_s),
+                units.duration(stage.latency_s["p99"] or float("inf")),
+                units.size(stage.peak_vram_bytes),
+                units.size(stage.peak_ram_bytes),
+                units.duration(run.start_s),
+                "regressed" if run.name in regressed else "",
+            ]
+        )
+    return table

@@ -1,0 +1,44 @@
+"""batchgpu report"""
+
+import argparse
+from pathlib import Path
+
+from pytest_batchgpu.checks.conclusion import judge_again
+from pytest_batchgpu.collect.prepare import attach_baseline
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.reader import read_run
+from pytest_batchgpu.report.document import build_report
+from pytest_batchgpu.report.files import write_reports
+from pytest_batchgpu.report.terminal import summary_lines, verdict_line
+from pytest_batchgpu.rig.defaults import in_ci
+from pytest_batchgpu.settings.sources import override
+
+_LIMITS = (
+    "gates.",
+    "window.",
+    "job.max_redone",
+    "study.container_start",
+    "baseline",
+    "allow_partial",
+)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    """The saved evidence is not changed, so a later call without --set restores the verdict."""
+    run = read_run(arguments.folder)
+    before, run.settings = run.settings, override(run.settings, arguments.set)
+    for key in (assignment.partition("=")[0].strip() for assignment in arguments.set):
+        if not key.startswith(_LIMITS):
+            raise InputError(
+                f"{key} changes what is measured, which takes a new run. Set limits only."
+            )
+    if run.settings.baseline and run.settings.baseline != before.baseline:
+        attach_baseline(run, Path(run.settings.baseline))
+    report = build_report(run, judge_again(run), arguments.set)
+    write_reports(arguments.folder, run, report)
+    for gate in report.gates:
+        if gate.failed or gate.name == "window":
+            print(f"{gate.verdict.upper()} {gate.name}[stage{gate.stage}]\n{gate.message}\n")
+    print(*summary_lines(report, arguments.folder), verdict_line(report), sep="\n")
+    refused = report.verdict == "partial" and in_ci() and not run.settings.allow_partial
+    return 1 if refused or report.verdict == "fail" else 0

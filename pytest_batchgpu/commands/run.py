@@ -1,0 +1,179 @@
+"""batchgpu run"""
+
+import argparse
+import asyncio
+import contextlib
+import signal
+import sys
+import tempfile
+from datetime import datetime, time, timedelta
+from pathlib import Path
+
+import uvloop
+from msgspec import structs
+
+from pytest_batchgpu import units
+from pytest_batchgpu.engines.factory import make_engine
+from pytest_batchgpu.engines.process import Site
+from pytest_batchgpu.engines.protocol import Engine
+from pytest_batchgpu.errors import EngineError, InputError
+from pytest_batchgpu.jobs.batchfile import BatchInput
+from pytest_batchgpu.jobs.journal import Journal
+from pytest_batchgpu.jobs.runner import Policy, Runner
+from pytest_batchgpu.load.limits import allow_connections
+from pytest_batchgpu.load.tasks import first_to_end
+from pytest_batchgpu.report.progress import ProgressMeter
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.secrets import Redactor
+from pytest_batchgpu.settings.sources import load_settings
+from pytest_batchgpu.text import inert, some
+
+WORK_LEFT = 3
+
+
+def main(arguments: argparse.Namespace) -> int:
+    named = {name: getattr(arguments, name) for name in ("url", "model", "engine")}
+    settings = load_settings(arguments.config, named, arguments.set)
+    deadline = (
+        parse_until(arguments.until, datetime.now().astimezone()) if arguments.until else None
+    )
+    allow_connections(arguments.batch_size)
+    batch = BatchInput(arguments.input)
+    settings = _with_an_engine(settings, batch)
+    journal = Journal(arguments.output, batch, retry_failed=arguments.retry_failed)
+    job = _Job(arguments, settings, batch, journal)
+    if journal.dropped:
+        job.say(f"Dropped {units.count(journal.dropped, 'torn line')} from the output.")
+    try:
+        try:
+            if journal.left:
+                uvloop.run(job.run(deadline))
+        finally:
+            journal.close()
+    except OSError as error:
+        job.say(f"Cannot write to {arguments.output}: {error.strerror}. Free some space.")
+        return job.conclude() or WORK_LEFT
+    return job.conclude()
+
+
+def parse_until(text: str, now: datetime) -> datetime:
+    """The next such time of day, a date and time, or a duration from now. Local unless it says."""
+    with contextlib.suppress(ValueError):
+        if ":" not in text:
+            return now + timedelta(seconds=units.parse_duration(text))
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text).astimezone()
+    try:
+        clock = time.fromisoformat(text.zfill(5))
+    except ValueError:
+        raise InputError(
+            f"Cannot read --until {text}. Write 05:30, 2027-01-31T05:30 or 2h."
+        ) from None
+    days = (now.date() + timedelta(days=ahead) for ahead in (-1, 0, 1, 2))
+    return next(at for day in days if (at := datetime.combine(day, clock).astimezone()) > now)
+
+
+class _Job:
+    def __init__(
+        self, arguments: argparse.Namespace, settings: Settings, batch: BatchInput, journal: Journal
+    ) -> None:
+        self._arguments, self._settings, self._batch, self._journal = (
+            arguments,
+            settings,
+            batch,
+            journal,
+        )
+        self._redact = Redactor(settings)
+        self._meter = ProgressMeter(_to_stderr, live=sys.stderr.isatty())
+        self._stop = asyncio.Event()
+
+    def say(self, message: str) -> None:
+        self._meter.clear()
+        _to_stderr(f"batchgpu: {inert(self._redact(message))}\n")
+
+    def conclude(self) -> int:
+        journal = self._journal
+        counts = f"{journal.done:,} done, {journal.failed:,} failed, {journal.left:,} left"
+        advice = " Run the same command again to resume." if journal.left else ""
+        if journal.failed and not journal.left:
+            advice = " Each failed row has its error; --retry-failed tries them again."
+        self.say(f"{counts}, of {units.count(len(self._batch), 'record')}.{advice}")
+        return WORK_LEFT if journal.left else 1 if journal.failed else 0
+
+    async def run(self, deadline: datetime | None) -> None:
+        loop, output = asyncio.get_running_loop(), self._arguments.output
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop_because, number.name)
+        if deadline:
+            seconds = (deadline - datetime.now().astimezone()).total_seconds()
+            if seconds <= 0:
+                return self._stop_because("--until has passed")
+            loop.call_later(seconds, self._stop_because, "--until was reached")
+        log = output.with_name(f"{output.name}.engine.log")
+        with tempfile.TemporaryDirectory(prefix="batchgpu-") as temp:
+            engine = make_engine(self._settings, Site(log, temp_root=Path(temp)))
+            try:
+                await first_to_end(self._start(engine), self._stopped())
+                if not self._stop.is_set():
+                    await self._work(engine)
+            finally:
+                await engine.stop()
+                if log.exists():
+                    self._redact.file(log)
+        return None
+
+    async def _start(self, engine: Engine) -> None:
+        try:
+            async with asyncio.timeout(self._settings.start_timeout):
+                model = (await engine.start()).model
+        except TimeoutError:
+            raise EngineError(
+                f"The engine did not start within start_timeout.{engine.log_tail()}"
+            ) from None
+        except EngineError as error:
+            raise EngineError(self._redact(str(error))) from None
+        if others := sorted(self._batch.models - {model}):
+            self.say(f"The input names {some(others)}; every request goes to {model}.")
+
+    async def _work(self, engine: Engine) -> None:
+        given = self._arguments
+        policy = Policy(
+            given.batch_size, given.attempts, grace_s=given.grace, patience_s=given.patience
+        )
+        runner = Runner(engine, self._batch, self._journal, policy, self._redact, self._stop)
+        try:
+            await first_to_end(runner.run(), self._show_progress())
+        except EngineError as error:
+            self.say(str(error))
+
+    async def _stopped(self) -> None:
+        await self._stop.wait()
+
+    async def _show_progress(self) -> None:
+        while True:
+            self._meter.show("batchgpu", len(self._batch) - self._journal.left, len(self._batch))
+            await asyncio.sleep(0.2)
+
+    def _stop_because(self, reason: str) -> None:
+        if not self._stop.is_set():
+            self._stop.set()
+            self.say(f"{reason}: taking no more records, and saving those in flight.")
+
+
+def _with_an_engine(settings: Settings, batch: BatchInput) -> Settings:
+    if settings.model is None and len(batch.models) > 1:
+        raise InputError(
+            f"The input names several models ({some(sorted(batch.models))}), and one run serves"
+            " one. Split the input, or choose with --model."
+        )
+    if settings.url or settings.engine_command:
+        return settings
+    model = settings.model or next(iter(batch.models), None)
+    if model is None:
+        raise InputError("Neither the input nor the options name a model. Pass --model or --url.")
+    return structs.replace(settings, model=model, engine=settings.engine or "vllm")
+
+
+def _to_stderr(text: str) -> None:
+    with contextlib.suppress(OSError):  # A log on the full disk must not stop the job's exit.
+        print(text, end="", file=sys.stderr, flush=True)

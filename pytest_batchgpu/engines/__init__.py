@@ -1,0 +1,1 @@
+"""Four routes to a model, behind one protocol."""

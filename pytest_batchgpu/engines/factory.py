@@ -1,0 +1,35 @@
+"""Makes the engine that the settings ask for."""
+
+import os
+from dataclasses import replace
+
+from pytest_batchgpu.engines.offline import OfflineEngine
+from pytest_batchgpu.engines.openai import OpenAIEngine
+from pytest_batchgpu.engines.process import Site
+from pytest_batchgpu.engines.protocol import Engine
+from pytest_batchgpu.engines.server import ServerEngine
+from pytest_batchgpu.engines.wire import Endpoint
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.secrets import api_key
+
+_QUIET_AND_LOCAL = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+
+def make_engine(settings: Settings, site: Site) -> Engine:
+    if settings.url:
+        return OpenAIEngine(settings, Endpoint(settings.url, api_key(settings)))
+    env = {name: os.environ.get(name, value) for name, value in _QUIET_AND_LOCAL.items()}
+    if settings.engine_python and (tools := os.path.dirname(settings.engine_python)):  # noqa: PTH120
+        # vLLM calls tools of its own environment, such as ninja, by name.
+        env["PATH"] = os.pathsep.join([tools, os.environ.get("PATH", os.defpath)])
+    site = replace(site, env={**env, **site.env})
+    if settings.engine in ("vllm", "transformers"):
+        return OfflineEngine(settings, site)
+    return ServerEngine(settings, site)

@@ -1,0 +1,106 @@
+"""Runs a command, and makes sure that none of its process tree outlives the parent.
+
+    python guard.py CONTROL_FD GRACE_SECONDS TEMP_DIR COMMAND...
+
+The parent holds the other end of the control socket. Each byte that it sends is a signal for the
+whole tree. When the socket closes, which even SIGKILL makes it do, or when the command exits, the
+tree is ended, the temporary folder is removed, and the guard exits with the command's status.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_TIMEOUT_S = 30
+
+
+class Tree:
+    def __init__(self, command: list[str]) -> None:
+        if sys.platform == "linux":  # Adopt orphans, so that a daemon cannot leave the tree.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._root = subprocess.Popen(command, start_new_session=True)
+        self.status: int | None = None
+
+    def reap(self) -> bool:
+        """Collect the dead, and say whether anything is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._root.pid:
+                    self.status = self._root.returncode = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def send(self, number: int) -> None:
+        """Signal each process once: the root's group at a stroke, then those that left it."""
+        group = self._root.pid if self.status is None else None
+        if group:
+            with contextlib.suppress(OSError):
+                os.killpg(group, number)
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getpgid(process.pid) != group:
+                    process.send_signal(number)
+
+    def end(self, grace_s: float) -> None:
+        kill_at = time.monotonic() + grace_s
+        if self.reap():
+            self.send(signal.SIGTERM)
+        while self.reap() and time.monotonic() < kill_at + _KILL_TIMEOUT_S:
+            if time.monotonic() >= kill_at:
+                self.send(signal.SIGKILL)
+            time.sleep(0.01)
+
+
+def supervise(tree: Tree, control: socket.socket, wakeup: socket.socket) -> None:
+    """Pass signals on until the tree has to end."""
+    parent, stopping = os.getppid(), False
+    # A forked copy of the parent can hold the socket open, so watch the parent as well.
+    while os.getppid() == parent:
+        # A tree that was told to stop keeps its grace period, even if a wrapper script exits.
+        if not tree.reap() or (tree.status is not None and not stopping):
+            return
+        ready = select.select([control, wakeup], [], [], 0.25)[0]
+        if wakeup in ready and set(wakeup.recv(4096)) != {signal.SIGCHLD}:
+            return
+        if control in ready:
+            if not (order := control.recv(1)):
+                return
+            stopping = True
+            tree.send(order[0])
+
+
+def main(control_fd: str, grace_s: str, temp_dir: str, *command: str) -> int:
+    control = socket.socket(fileno=int(control_fd))
+    wakeup, notify = socket.socketpair()
+    notify.setblocking(False)
+    signal.set_wakeup_fd(notify.fileno())
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    try:
+        tree = Tree(list(command))
+        try:
+            supervise(tree, control, wakeup)
+        finally:
+            tree.end(float(grace_s))
+    except OSError as error:
+        print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+    finally:
+        shutil.rmtree(temp_dir, ignore_errors=True)
+    status = -signal.SIGKILL if tree.status is None else tree.status
+    return 128 - status if status < 0 else status
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,150 @@
+"""An engine in a worker process, with no HTTP: ``vllm`` and ``transformers``.
+
+workers/channel.py describes the messages.
+"""
+
+import asyncio
+import itertools
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from pytest_batchgpu import units
+from pytest_batchgpu.engines.process import GRACE_S, Child, Site
+from pytest_batchgpu.engines.protocol import (
+    CHAT,
+    COMPLETIONS,
+    Body,
+    Completion,
+    EngineInfo,
+    Gauges,
+    Reply,
+)
+from pytest_batchgpu.engines.responses import completion_reply, error_reply
+from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.settings.schema import Settings
+
+_WORKERS = Path(__file__).with_name("workers")
+Message = dict[str, Any]
+
+
+class OfflineEngine:
+    def __init__(self, settings: Settings, site: Site) -> None:
+        self.progress = 0
+        self._settings = settings
+        self._site = site
+        self._child: Child | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._listener: asyncio.Task[None] | None = None
+        self._ids = itertools.count()
+        self._pending: dict[int, asyncio.Future[Message | None]] = {}
+        self._death: str | None = None
+        self._latest: Gauges | None = None
+        self._fullest: Gauges | None = None
+
+    @property
+    def process_ids(self) -> list[int]:
+        return [self._child.pid] if self._child else []
+
+    async def start(self) -> EngineInfo:
+        settings = self._settings
+        worker = _WORKERS / f"{settings.engine}_worker.py"
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [settings.engine_python or sys.executable, str(worker)]
+            self._child = Child(command, self._site, stdin=theirs.fileno())
+        reader, self._writer = await asyncio.open_connection(sock=ours, limit=2**28)
+        self._listener = asyncio.create_task(self._listen(reader, self._child))
+        try:
+            loaded = await self._call("load", model=settings.model, args=settings.engine_args)
+        except EngineError:
+            raise EngineError(f"The engine did not start: it {self._death}") from None
+        return EngineInfo(kind=str(settings.engine), model=str(settings.model), **loaded)
+
+    async def complete(self, body: Body) -> Completion:
+        started, limit = time.monotonic(), self._settings.request_timeout
+        try:
+            async with asyncio.timeout(limit):
+                fields = await self._call("generate", body=body)
+        except TimeoutError:
+            fields = {"error": f"no complete response in {units.duration(limit)}"}
+        first_token = fields.pop("first_token_at", None)
+        ttft = first_token - started if first_token else None
+        return Completion(**fields, ttft_s=ttft, latency_s=time.monotonic() - started)
+
+    async def relay(self, path: str, body: Body) -> Reply:
+        if path not in (CHAT, COMPLETIONS):
+            return error_reply(404, f"the {self._settings.engine} engine does not serve {path}")
+        result = await self.complete(body)
+        if result.error:
+            return error_reply(400, result.error)
+        return completion_reply(path, str(self._settings.model), result)
+
+    async def gauges(self) -> Gauges | None:
+        """The fullest moment since the last call, which polling alone could miss."""
+        fullest, self._fullest = self._fullest, None
+        return fullest or self._latest
+
+    async def reset_cache(self) -> bool:
+        self._latest = self._latest and structs.replace(self._latest, running=0, waiting=0)
+        self._fullest = None
+        return bool((await self._call("reset"))["done"])
+
+    async def check(self) -> None:
+        if self._death:
+            raise EngineError(f"The engine died: it {self._death}")
+
+    def log_tail(self) -> str:
+        return self._child.log_tail() if self._child else ""
+
+    async def stop(self) -> None:
+        if self._child:
+            await self._child.stop()
+        if self._writer:
+            self._writer.close()
+        if self._listener:
+            await self._listener
+
+    async def _call(self, op: str, **arguments: object) -> Message:
+        await self.check()
+        assert self._writer, "start() comes first"
+        number = next(self._ids)
+        self._pending[number] = asyncio.get_running_loop().create_future()
+        try:
+            if not self._writer.is_closing():
+                self._writer.write(
+                    msgspec.json.encode({"id": number, "op": op, **arguments}) + b"\n"
+                )
+            answer = await self._pending[number]
+        finally:
+            del self._pending[number]
+        if answer is None:
+            await self.check()
+        return answer or {}
+
+    async def _listen(self, reader: asyncio.StreamReader, child: Child) -> None:
+        try:
+            while (line := await reader.readline()).endswith(b"\n"):
+                self._receive(msgspec.json.decode(line))
+        except ConnectionError:
+            pass
+        finally:
+            await child.wait(GRACE_S + 1)
+            self._death = f"{child.how_it_ended()}.{child.log_tail()}"
+            for future in self._pending.values():
+                if not future.done():
+                    future.set_result(None)
+
+    def _receive(self, message: Message) -> None:
+        self.progress += 1
+        if "gauges" in message:
+            self._latest = Gauges(**message["gauges"])
+            if self._fullest is None or self._latest.running >= self._fullest.running:
+                self._fullest = self._latest
+        elif (future := self._pending.get(message.pop("id"))) and not future.done():
+            future.set_result(message)

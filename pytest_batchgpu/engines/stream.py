@@ -1,0 +1,125 @@
+"""Decodes a finished OpenAI response, streamed or not, into a Completion."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from pytest_batchgpu.engines.protocol import Completion
+from pytest_batchgpu.text import one_line
+
+_FAILED_FINISHES = {"error", "abort", "content_filter"}
+
+
+class _Delta(Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(Struct, gc=False):
+    index: int | None = 0
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+def events(body: bytes) -> Iterator[tuple[bytes, bytes, int]]:
+    """Server-sent events by the HTML standard, as (type, data, offset of the last data's end).
+
+    An event that the stream ends in the middle of is dropped.
+    """
+    offset = 3 if body.startswith(b"\xef\xbb\xbf") else 0
+    kind, end = b"", 0
+    data: list[bytes] = []
+    for line in body[offset:].splitlines(keepends=True):  # In bytes, only CR and LF end a line.
+        offset += len(line)
+        name, _, value = line.rstrip(b"\r\n").partition(b":")
+        if name == b"data":
+            data.append(value.removeprefix(b" "))
+            end = offset
+        elif name == b"event":
+            kind = value.removeprefix(b" ")
+        elif line[0] in b"\r\n":
+            if data:
+                yield kind, b"\n".join(data), end
+            kind, data = b"", []
+
+
+def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> Completion:
+    """Decode a 200 response. ``stamps`` says when each piece was read."""
+    body = b"".join(pieces)
+    streamed = body.lstrip()[:1] != b"{"
+    result, text = Completion(), []
+    first_token_end = None
+    for kind, data, end in events(body) if streamed else [(b"", body, len(body))]:
+        if data.strip() == b"[DONE]":
+            break
+        if kind not in (b"", b"message", b"error") or not data:
+            continue
+        try:
+            chunk = _decode(data)
+        except (ValueError, RecursionError):
+            if kind != b"error":
+                result.error = f"the server sent an unreadable event: {_show(data)}"
+                break
+            chunk = _Chunk()
+        if kind == b"error" or chunk.error or chunk.object == "error":
+            result.error = f"the server sent an error: {error_message(data)}"
+            break
+        if chunk.usage and chunk.usage.completion_tokens:  # Totals so far, so the last one counts.
+            result.prompt_tokens = chunk.usage.prompt_tokens
+            result.output_tokens = chunk.usage.completion_tokens
+        for choice in chunk.choices or ():
+            if choice.index:
+                continue
+            delta = choice.delta or choice.message or _Delta()
+            if words := delta.content or choice.text:
+                text.append(words)
+            if first_token_end is None and (words or delta.reasoning or delta.reasoning_content):
+                first_token_end = end
+            result.finish_reason = choice.finish_reason or result.finish_reason
+    result.text = "".join(text)
+    if streamed and first_token_end is not None:
+        ends = list(itertools.accumulate(map(len, pieces)))
+        result.ttft_s = stamps[bisect.bisect_left(ends, first_token_end)] - started
+    if result.error is None and result.finish_reason in _FAILED_FINISHES:
+        result.error = f"the server ended the request with the reason {result.finish_reason}"
+    if result.error is None and result.finish_reason is None:
+        result.error = "the response ended before any finish reason"
+    return result
+
+
+def error_message(body: bytes) -> str:
+    """The message in any of the shapes that servers give an error."""
+    try:
+        found = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        return _show(body)
+    for key in ("error", "detail", "message"):
+        if isinstance(found, dict) and found.get(key):
+            found = found[key]
+    return one_line(found, 400) if isinstance(found, str) else _show(body)
+
+
+def _show(data: bytes) -> str:
+    return one_line(data[:1000].decode(errors="replace"))

@@ -1,0 +1,66 @@
+"""A worker's end of its socket: one JSON object a line, in both directions.
+
+The parent sends ``{"id", "op", ...}``, with the op ``load``, ``generate`` or ``reset``, and gets
+one answer with the same id. While it is generating, the worker also sends ``{"gauges": ...}``.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import socket
+import threading
+from collections.abc import Collection
+from typing import Any
+
+_WITHOUT_EFFECT = {"model", "stream", "stream_options", "user", "metadata", "store"}
+_NEUTRAL = {"n": 1, "logprobs": False, "frequency_penalty": 0, "presence_penalty": 0}
+
+
+class Channel:
+    """The socket arrives as standard input, because engines log to standard output."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=os.dup(0))
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def receive(self, timeout: float | None = None) -> dict[str, Any] | None:
+        try:
+            return self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return None
+
+    def backlog(self) -> int:
+        return self._inbox.qsize()
+
+    def answer(self, request: dict[str, Any], **fields: object) -> None:
+        self.send(id=request["id"], **fields)
+
+    def refuse(self, request: dict[str, Any], error: BaseException) -> None:
+        self.answer(request, error=f"{type(error).__name__}: {error}")
+
+    def send(self, **message: object) -> None:
+        line = json.dumps(message, ensure_ascii=False).encode(errors="replace")
+        self._socket.sendall(line + b"\n")
+
+    def _read(self) -> None:
+        for line in self._socket.makefile("rb"):
+            self._inbox.put(json.loads(line))
+
+
+def options_of(body: dict[str, Any], supported: Collection[str]) -> dict[str, Any]:
+    """A request's fields that have an effect. One that we cannot honour is an error."""
+    options = {
+        "max_tokens" if name == "max_completion_tokens" else name: value
+        for name, value in body.items()
+        if name not in _WITHOUT_EFFECT and value is not None and value != _NEUTRAL.get(name)
+    }
+    unsupported = sorted(set(options) - {"messages", "prompt", *supported})
+    if unsupported:
+        raise ValueError(f"this engine cannot honour {', '.join(unsupported)}; use vllm-serve")
+    if not isinstance(options.get("messages"), list) and not isinstance(options.get("prompt"), str):
+        raise ValueError("the request needs a list of messages, or a prompt that is a string")
+    return options

@@ -1,0 +1,176 @@
+"""Packs the waiting requests into one ``generate`` call, and answers each as its row ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_batchgpu.engines.workers.channel import Channel, options_of
+else:
+    from channel import Channel, options_of
+
+try:
+    import torch
+    import transformers
+except ModuleNotFoundError as error:
+    sys.exit(f"{error}. Install pytest-batchgpu[cpu], or set engine_python.")
+
+GATHER_S = 0.03
+"""A batch starts once no further request has come for this long."""
+_SHARED = ("temperature", "top_p", "top_k", "repetition_penalty", "seed")
+"""Rows can share a batch only if these agree."""
+
+
+@dataclass
+class Row:
+    request: dict[str, Any]
+    prompt: list[int]
+    max_tokens: int
+    stops: list[str]
+    sampling: dict[str, Any]
+    first_token_at: float | None = None
+    done: bool = False
+
+
+class Worker:
+    def __init__(self, channel: Channel, load: dict[str, Any]) -> None:
+        self.channel, args = channel, dict(load["args"])
+        # On a machine with a GPU, a torch that cannot use it fails here and does not fall back.
+        on_gpu = os.environ.get("BATCHGPU_EXPECT_GPU") or torch.cuda.is_available()
+        self.device = args.pop("device", "cuda" if on_gpu else "cpu")
+        self.max_batch = args.pop("max_num_seqs", None)
+        context_limit = args.pop("max_model_len", None)
+        args.setdefault("dtype", "float32" if self.device == "cpu" else "auto")
+        shared = {key: args[key] for key in ("revision", "trust_remote_code") if key in args}
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(load["model"], **shared)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(load["model"], **args).eval()
+        if "device_map" not in args:
+            self.model.to(self.device)
+        config = self.model.config.get_text_config()
+        self.context_limit = context_limit or getattr(config, "max_position_embeddings", None)
+        ends = self.model.generation_config.eos_token_id
+        self.ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {
+            None
+        }
+        channel.answer(
+            load,
+            version=transformers.__version__,
+            revision=getattr(self.model.config, "_commit_hash", None) or args.get("revision"),
+            context_limit=self.context_limit,
+            device=self.model.device.type,
+        )
+
+    def serve(self) -> None:
+        waiting: list[Row] = []
+        while True:
+            while request := self.channel.receive(GATHER_S if waiting else None):
+                if request["op"] == "reset":
+                    self.channel.answer(request, done=True)  # It keeps no cache between batches.
+                    continue
+                try:
+                    waiting.append(self.admit(request))
+                except Exception as error:
+                    self.channel.refuse(request, error)
+            batch = [row for row in waiting if row.sampling == waiting[0].sampling][
+                : self.max_batch
+            ]
+            self.generate(batch, left_out=len(waiting) - len(batch))
+            waiting = [row for row in waiting if not row.done]
+
+    def admit(self, request: dict[str, Any]) -> Row:
+        options = options_of(
+            request["body"], {"max_tokens", "stop", "chat_template_kwargs", *_SHARED}
+        )
+        if "messages" not in options:
+            prompt = self.tokenizer.encode(options["prompt"])
+        elif self.tokenizer.chat_template is None:
+            raise ValueError("the model has no chat template; set prompt.chat = false")
+        else:
+            text = self.tokenizer.apply_chat_template(
+                options["messages"],
+                add_generation_prompt=True,
+                tokenize=False,
+                **options.get("chat_template_kwargs", {}),
+            )
+            prompt = self.tokenizer.encode(text, add_special_tokens=False)
+        room = self.context_limit - len(prompt) if self.context_limit else 2**20
+        if room < 1 or not prompt:
+            raise ValueError(
+                f"the prompt has {len(prompt)} tokens, and the context holds {self.context_limit}"
+            )
+        stops = options.get("stop", [])
+        return Row(
+            request,
+            prompt,
+            max_tokens=max(1, min(int(options.get("max_tokens", room)), room)),
+            stops=[stops] if isinstance(stops, str) else [str(stop) for stop in stops],
+            sampling={name: options[name] for name in _SHARED if name in options},
+        )
+
+    def generate(self, batch: list[Row], left_out: int) -> None:
+        width = max(len(row.prompt) for row in batch)
+        pad = self.tokenizer.pad_token_id or min(self.ends, default=0)
+        tokens = [[pad] * (width - len(row.prompt)) + row.prompt for row in batch]
+        mask = [[0] * (width - len(row.prompt)) + [1] * len(row.prompt) for row in batch]
+
+        def after_each_token(so_far: Any, _scores: Any, **_: Any) -> Any:
+            running = sum(not row.done for row in batch)
+            waiting = left_out + self.channel.backlog()
+            self.channel.send(gauges={"running": running, "waiting": waiting})
+            for row, generated in zip(batch, so_far[:, width:].tolist()):  # noqa: B905
+                if not row.done:
+                    self.advance(row, generated)
+            return torch.tensor([row.done for row in batch], device=so_far.device)
+
+        try:
+            self.model.generate(
+                torch.tensor(tokens, device=self.model.device),
+                attention_mask=torch.tensor(mask, device=self.model.device),
+                max_new_tokens=max(row.max_tokens for row in batch),
+                pad_token_id=pad,
+                stopping_criteria=transformers.StoppingCriteriaList([after_each_token]),
+                **_decoding(batch[0].sampling),
+            )
+            failure: Exception = RuntimeError("generation stopped before the answer ended")
+        except Exception as error:  # Out of memory, above all: the next batch may still fit.
+            failure = error.with_traceback(None)
+        for row in batch:
+            if not row.done:
+                row.done = True
+                self.channel.refuse(row.request, failure)
+
+    def advance(self, row: Row, generated: list[int]) -> None:
+        row.first_token_at = row.first_token_at or time.monotonic()
+        ended, full = generated[-1] in self.ends, len(generated) >= row.max_tokens
+        if not (ended or full or row.stops):
+            return
+        text = self.tokenizer.decode(generated, skip_special_tokens=True)
+        cuts = [text.index(stop) for stop in row.stops if stop in text]
+        if ended or full or cuts:
+            row.done = True
+            self.channel.answer(
+                row.request,
+                text=text[: min(cuts, default=None)],
+                finish_reason="stop" if ended or cuts else "length",
+                prompt_tokens=len(row.prompt),
+                output_tokens=len(generated),
+                first_token_at=row.first_token_at,
+            )
+
+
+def _decoding(sampling: dict[str, Any]) -> dict[str, Any]:
+    options = dict(sampling)
+    if "seed" in options:
+        torch.manual_seed(options.pop("seed"))
+    if options.get("temperature", 1) > 0:
+        return {"do_sample": True, **options}
+    return {"do_sample": False, "repetition_penalty": options.get("repetition_penalty", 1.0)}
+
+
+if __name__ == "__main__":
+    parent = Channel()
+    Worker(parent, parent.receive() or {}).serve()

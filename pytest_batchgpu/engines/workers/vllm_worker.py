@@ -1,0 +1,121 @@
+"""Feeds requests to vLLM's Python engine one by one, so that each succeeds or fails alone."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytest_batchgpu.engines.workers.channel import Channel, options_of
+else:
+    from channel import Channel, options_of
+
+GAUGE_INTERVAL_S = 0.05
+_SAMPLING = {
+    "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop",
+    "stop_token_ids", "ignore_eos", "frequency_penalty", "presence_penalty", "repetition_penalty",
+    "response_format", "chat_template_kwargs",
+}  # fmt: skip
+
+
+class Worker:
+    def __init__(self, channel: Channel, load: dict[str, Any]) -> None:
+        try:
+            import vllm
+        except ModuleNotFoundError as error:
+            sys.exit(f"{error}. Install pytest-batchgpu[vllm], or set engine_python.")
+        self.vllm, self.channel = vllm, channel
+        # Its own figures, and each request's timings, exist only with the statistics on.
+        self.llm = vllm.LLM(model=load["model"], **{"disable_log_stats": False, **load["args"]})
+        self.has_gauges = not load["args"].get("disable_log_stats")
+        self.running: dict[str, dict[str, Any]] = {}
+        self.gauged_at = 0.0
+        config = self.llm.llm_engine.model_config
+        channel.answer(
+            load,
+            version=vllm.__version__,
+            revision=getattr(config.hf_config, "_commit_hash", None) or config.revision,
+            context_limit=config.max_model_len,
+            device=str(self.llm.llm_engine.vllm_config.device_config.device_type),
+        )
+
+    def serve(self) -> None:
+        while True:
+            while request := self.channel.receive(0 if self.running else None):
+                if request["op"] == "reset":
+                    self.channel.answer(request, done=self.llm.reset_prefix_cache())
+                else:
+                    self.admit(request)
+            for output in self.llm.llm_engine.step():
+                if output.finished:
+                    self.finish(output)
+            if self.has_gauges and time.monotonic() > self.gauged_at + GAUGE_INTERVAL_S:
+                self.send_gauges()
+
+    def admit(self, request: dict[str, Any]) -> None:
+        try:
+            options = options_of(request["body"], _SAMPLING)
+            messages, prompt = options.pop("messages", None), options.pop("prompt", None)
+            template = options.pop("chat_template_kwargs", None)
+            params = self.sampling_params(options)
+            if messages is None:
+                [name] = self.llm.enqueue(prompt, params, use_tqdm=False)
+            else:
+                [name] = self.llm.enqueue_chat(
+                    messages, params, use_tqdm=False, chat_template_kwargs=template
+                )
+        except Exception as error:
+            if type(error).__name__ == "EngineDeadError":
+                raise
+            self.channel.refuse(request, error)
+        else:
+            self.running[name.partition("-")[0]] = request  # Outputs drop the random suffix.
+
+    def sampling_params(self, options: dict[str, Any]) -> Any:
+        """Like the server: the model's own defaults, and no limit on tokens unless one is set."""
+        from vllm.sampling_params import StructuredOutputsParams
+
+        shape = options.pop("response_format", {"type": "text"})
+        if shape["type"] == "json_object":
+            options["structured_outputs"] = StructuredOutputsParams(json_object=True)
+        elif shape["type"] != "text":
+            schema = shape["json_schema"]["schema"]
+            options["structured_outputs"] = StructuredOutputsParams(json=schema)
+        defaults = self.llm.llm_engine.model_config.get_diff_sampling_param()
+        return self.vllm.SamplingParams(**{"max_tokens": None, **defaults, **options})
+
+    def finish(self, output: Any) -> None:
+        answer = output.outputs[0]
+        failed = answer.finish_reason in ("abort", "error")
+        self.channel.answer(
+            self.running.pop(output.request_id),
+            text=answer.text,
+            error=f"vLLM ended the request with the reason {answer.finish_reason}"
+            if failed
+            else None,
+            finish_reason=answer.finish_reason,
+            prompt_tokens=len(output.prompt_token_ids),
+            output_tokens=len(answer.token_ids),
+            first_token_at=output.metrics.first_token_ts if output.metrics else None,
+        )
+
+    def send_gauges(self) -> None:
+        values: dict[str, list[float]] = {}
+        for metric in self.llm.get_metrics():
+            if hasattr(metric, "value"):
+                values.setdefault(metric.name, []).append(metric.value)
+        self.gauged_at = time.monotonic()
+        preemptions = values.get("vllm:num_preemptions")
+        gauges = {
+            "running": round(sum(values["vllm:num_requests_running"])),
+            "waiting": round(sum(values["vllm:num_requests_waiting"])),
+            "kv_cache": max(values.get("vllm:kv_cache_usage_perc", []), default=None),
+            "preemptions": round(sum(preemptions)) if preemptions else None,
+        }
+        self.channel.send(gauges=gauges)
+
+
+if __name__ == "__main__":
+    parent = Channel()
+    Worker(parent, parent.receive() or {}).serve()

@@ -1,0 +1,1 @@
+"""What a run observed, and the folder that keeps it. docs/run-folder.md gives the format."""

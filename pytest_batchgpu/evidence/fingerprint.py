@@ -1,0 +1,36 @@
+"""Everything that could explain a difference between two runs."""
+
+from typing import Any
+
+from msgspec import Struct, structs
+
+from pytest_batchgpu.text import one_line
+
+
+class Fingerprint(Struct, kw_only=True):
+    model: str | None = None
+    revision: str | None = None
+    engine: str | None = None
+    engine_version: str | None = None
+    engine_args: dict[str, Any] = {}
+    engine_command: str | list[str] | None = None
+    feed: str | None = None
+    dataset: str | None = None
+    dataset_hash: str | None = None
+    seed: int = 0
+    prompt_hash: str | None = None
+    sampling: dict[str, Any] = {}
+    scorer: str | None = None
+    hardware: str | None = None
+    """The GPUs; without one, the CPU; for a remote server, its host."""
+    driver: str | None = None
+    git_commit: str | None = None
+    batchgpu: str | None = None
+
+    def changes_since(self, old: "Fingerprint") -> list[str]:
+        before = structs.asdict(old)
+        return [
+            one_line(f"{name}: {before[name]} -> {value}", 400)
+            for name, value in structs.asdict(self).items()
+            if value != before[name]
+        ]

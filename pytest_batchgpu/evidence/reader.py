@@ -1,0 +1,74 @@
+"""Opens a saved run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.baseline import Baseline
+from pytest_batchgpu.evidence.run import FORMAT, Run
+from pytest_batchgpu.evidence.samples import Sample
+from pytest_batchgpu.evidence.steps import Line, Outcome
+from pytest_batchgpu.files.lines import read_lines, read_text
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / "run.json").is_file():
+        raise InputError(
+            f"{folder} is not a run folder: it has no run.json. Name a folder that a run wrote,"
+            " such as .batchgpu/latest."
+        )
+    run = _document(folder / "run.json", Run)
+    steps = {(stage.number, step.name): step for stage in run.stages for step in stage.steps}
+    for outcome in _lines(folder / "records.jsonl", Outcome):
+        if step := steps.get((outcome.stage, outcome.step)):
+            step.outcomes.append(outcome)
+    return run
+
+
+def read_baseline_file(file: Path) -> Baseline:
+    return _document(file, Baseline)
+
+
+def read_texts(folder: Path) -> Iterator[Line]:
+    return _lines(folder / "records.jsonl", Line)
+
+
+def read_samples(folder: Path) -> Iterator[Sample]:
+    file = folder / "samples.jsonl"
+    return _lines(file, Sample) if file.exists() else iter(())
+
+
+def _document(file: Path, kind: type[T]) -> T:
+    text = read_text(file, limit=2**30)
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version != FORMAT:
+            raise InputError(
+                f"{file} has format {version}, and this version reads format {FORMAT}."
+                " Upgrade pytest-batchgpu."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is damaged: {error}. Restore it, or run again.") from None
+
+
+def _lines(file: Path, kind: type[T]) -> Iterator[T]:
+    decode = msgspec.json.Decoder(kind).decode
+    for number, line in enumerate(read_lines(file, damaged_ok=True), 1):
+        try:
+            if line.strip():
+                yield decode(line)
+        except (ValueError, RecursionError) as error:
+            if line.endswith("\n"):  # A last line cut short by a crash is expected.
+                raise InputError(
+                    f"{file}, line {number} is damaged: {error}. Restore it, or run again."
+                ) from None

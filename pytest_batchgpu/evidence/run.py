@@ -1,0 +1,103 @@
+"""All the evidence of a run."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from pytest_batchgpu.evidence.baseline import Baseline
+from pytest_batchgpu.evidence.fingerprint import Fingerprint
+from pytest_batchgpu.evidence.steps import RAMP_STEPS, Step
+from pytest_batchgpu.evidence.trials import Resume
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan import Plan, PlannedStage
+from pytest_batchgpu.settings.schema import Gates, Settings
+
+FORMAT = 1
+
+
+class Stage(Struct, kw_only=True):
+    number: int
+    steps: list[Step] = []
+    failure: str | None = None
+    """What cut the stage short."""
+    resume: Resume | None = None
+    loads_s: dict[str, list[float]] = {}
+    """How long each engine start of the study took, by its step's name."""
+
+
+class Run(Struct, kw_only=True):
+    format: int
+    name: str
+    settings: Settings
+    plan: Plan
+    through: int
+    """The last stage that was asked for."""
+    has_gold: bool
+    questions: dict[int, str]
+    """For each stage's number of records, a hash of them."""
+    fingerprint: Fingerprint
+    demo: bool = False
+    start_s: float | None = None
+    """How long the engine took to start. None for a server that was already running."""
+    context_limit: int | None = None
+    baseline: Baseline | None = None
+    stages: list[Stage] = []
+    notes: list[str] = []
+    user_gates: list[Verdict] = []
+    narrowed: bool = False
+    """Some gates were left out, as by -k."""
+    failure: str | None = "The run did not finish."
+    """What failed the run outside any gate. Only its orderly end clears this."""
+
+
+@dataclass(frozen=True)
+class StageEvidence:
+    """One stage of a run: what every gate is handed."""
+
+    run: Run
+    number: int
+
+    @property
+    def saved(self) -> Stage:
+        never_ran = Stage(number=self.number, failure=f"Stage {self.number} never ran.")
+        return next((each for each in self.run.stages if each.number == self.number), never_ran)
+
+    @property
+    def plan(self) -> PlannedStage:
+        return self.run.plan[self.number - 1]
+
+    @property
+    def gates(self) -> Gates:
+        """The limits."""
+        return self.run.settings.gates
+
+    @property
+    def main(self) -> Step:
+        """The stage's own step."""
+        return self.step("main")
+
+    @property
+    def ramp(self) -> list[Step]:
+        """The main step, after any reference and bridge steps."""
+        return [self.step(planned.name) for planned in self.plan.steps]
+
+    @property
+    def ramp_so_far(self) -> list[Step]:
+        """The finished ramp steps of this stage and the earlier ones."""
+        stages = [stage for stage in self.run.stages if stage.number <= self.number]
+        return [s for stage in stages for s in stage.steps if s.name in RAMP_STEPS and s.finished]
+
+    def step(self, name: str) -> Step:
+        """Raises NoEvidence unless the step ran to its end."""
+        for step in self.saved.steps:
+            if step.name == name and step.finished:
+                return step
+        raise self.lacks(f"its {name} step")
+
+    def lacks(self, what: str) -> "NoEvidence":
+        why = (self.saved.failure or "It was not run.").partition("\n")[0]
+        return NoEvidence(f"No evidence: stage {self.number} did not finish {what}. {why}")
+
+
+class NoEvidence(Exception):
+    """What a gate needs was not collected, so the gate fails."""

@@ -1,0 +1,69 @@
+"""Readings of the machine. None always means "unavailable"."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Phase = Literal["loading", "warming", "computing", "idle", "recovering"]
+COMPUTING_ABOVE = 0.5
+"""The utilization above which a GPU counts as computing."""
+
+
+class GpuReading(Struct, kw_only=True, omit_defaults=True):
+    uuid: str
+    utilization: float | None = None
+    """The share of time in which any kernel ran, from 0 to 1. It is not the load on the SMs."""
+    memory_bytes: int | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    """A counter, since the driver loaded."""
+    temperature_c: float | None = None
+    throttles: list[str] | None = None
+    lost: bool = False
+
+
+class Sample(Struct, kw_only=True, omit_defaults=True):
+    t: float
+    phase: Phase
+    engines: int
+    gpus: list[GpuReading]
+    ram_bytes: int | None = None
+    cpu_s: float | None = None
+    temp_bytes: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+    kv_cache: float | None = None
+    preemptions: int | None = None
+
+    @property
+    def utilization(self) -> float | None:
+        """The busiest GPU's, so that idle cards beside it do not dilute the figure."""
+        known = [gpu.utilization for gpu in self.gpus if gpu.utilization is not None]
+        return max(known) if known and len(known) == len(self.gpus) else None
+
+    @property
+    def vram_bytes(self) -> int | None:
+        """The fullest GPU's."""
+        known = [gpu.memory_bytes for gpu in self.gpus if gpu.memory_bytes is not None]
+        return max(known) if known and len(known) == len(self.gpus) else None
+
+
+class Usage(Struct, kw_only=True):
+    """A summary of samples. Means and shares are weighted by time."""
+
+    duration_s: float = 0.0
+    samples: int = 0
+    mean_utilization: float | None = None
+    computing_share: float | None = None
+    idle_share: float | None = None
+    """Of the time: a model was loaded, and the GPU was not computing."""
+    throttled_share: float | None = None
+    energy_j: float | None = None
+    peak_power_w: float | None = None
+    peak_temperature_c: float | None = None
+    peak_vram_bytes: int | None = None
+    end_vram_bytes: int | None = None
+    peak_ram_bytes: int | None = None
+    end_ram_bytes: int | None = None
+    mean_cpu_cores: float | None = None
+    peak_temp_bytes: int | None = None

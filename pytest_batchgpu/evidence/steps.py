@@ -1,0 +1,95 @@
+"""What happened to each record, and to each pass of records through the engine."""
+
+import math
+
+from msgspec import Struct, field
+
+from pytest_batchgpu.evidence.samples import Usage
+
+RAMP_STEPS = ("reference", "bridge", "main")
+
+
+class Outcome(Struct, kw_only=True, gc=False):
+    """A line of records.jsonl, without its text: a long run's answers need not fit in memory."""
+
+    stage: int
+    step: str
+    id: str
+    correct: bool | None
+    """None without a gold answer. A failed request is wrong."""
+    error: str | None = None
+    latency_s: float | None = None
+    """None for a failed request, which counts as infinitely slow."""
+    answer: str | None = None
+    expected: str | None = None
+    started_s: float = 0.0
+    ended_s: float = 0.0
+    ttft_s: float | None = None
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    prompt_chars: int = 0
+    output_chars: int = 0
+    text_hash: int = 0
+    ending: str = ""
+    padded: bool = False
+
+    @property
+    def good(self) -> bool:
+        """Correct; or, without a gold answer, valid in its format."""
+        if self.correct is None:
+            return self.error is None and self.answer is not None
+        return self.correct
+
+    @property
+    def wait_s(self) -> float:
+        return math.inf if self.latency_s is None else self.latency_s
+
+
+class Line(Outcome, kw_only=True, gc=False):
+    text: str
+
+
+class EngineLoad(Struct, kw_only=True):
+    """The engine's own figures during a step."""
+
+    readings: int
+    queued_readings: int
+    peak_running: int
+    peak_waiting: int
+    peak_kv_cache: float | None = None
+    preemptions: int | None = None
+
+
+class Step(Struct, kw_only=True):
+    name: str
+    batch_size: int
+    ids: list[str]
+    """The records that were to be answered."""
+    started_s: float = 0.0
+    elapsed_s: float = 0.0
+    finished: bool = False
+    arrival_rate: float | None = None
+    cache_reset: bool = False
+    peak_in_flight: int = 0
+    load: EngineLoad | None = None
+    usage: Usage = field(default_factory=Usage)
+    harness_lag_s: float = 0.0
+    """The 99th percentile of how late the harness's event loop ran."""
+    harness_cpu: float = 0.0
+    """Cores that the harness used."""
+    log_tail: str = ""
+    """The end of the engine's log, kept when a request failed."""
+    outcomes: list[Outcome] = []
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} step ({len(self.ids):,} records at batch {self.batch_size})"
+
+    @property
+    def failed(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.error is not None]
+
+    @property
+    def answered(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.error is None]

@@ -1,0 +1,21 @@
+"""One gate's judgement of one stage."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Verdict(Struct, kw_only=True):
+    name: str = ""
+    stage: int = 0
+    verdict: Literal["pass", "fail", "skip"]
+    observed: float | None = None
+    """None if there was nothing to observe, or if it was infinite."""
+    limit: float | None = None
+    samples: int = 0
+    message: str
+    unproven: list[str] = []
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict == "fail"

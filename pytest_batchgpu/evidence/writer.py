@@ -1,0 +1,98 @@
+"""Writes the run folder as the run goes."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import filelock
+import msgspec
+from msgspec import structs
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.run import Run
+from pytest_batchgpu.evidence.samples import Sample
+from pytest_batchgpu.evidence.steps import Line
+from pytest_batchgpu.files.atomic import write_atomically
+
+_OURS = (
+    "report.json", "report.html", "summary.md", "baseline.json", "records.jsonl", "samples.jsonl",
+    "engine-*.log", "job-*.log", "run.json",
+)  # fmt: skip
+_LOCK = ".batchgpu.lock"
+_encode = msgspec.json.Encoder().encode
+
+
+class RunWriter:
+    def __init__(self, out: str | None, baseline: str | None, home: Path) -> None:
+        """Takes the folder ``out``, or else makes a new one in ``home``."""
+        try:
+            self.folder = _claim(Path(out), baseline) if out else _new_folder(home)
+            self._lock = filelock.FileLock(self.folder / _LOCK)
+            self._lock.acquire(blocking=False)
+            for pattern in _OURS:
+                for stale in self.folder.glob(pattern):
+                    stale.unlink()
+            # Unbuffered, so that each line outlives even SIGKILL.
+            self._records = (self.folder / "records.jsonl").open("wb", buffering=0)
+            self._samples = (self.folder / "samples.jsonl").open("wb", buffering=0)
+        except filelock.Timeout:
+            raise InputError(f"Another run is writing to {out}. Pass another --gpu-out.") from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {out or home}: {error.strerror}. Pass another --gpu-out."
+            ) from None
+
+    def record(self, line: Line) -> None:
+        self._records.write(_encode(line) + b"\n")
+
+    def sample(self, sample: Sample) -> None:
+        self._samples.write(_encode(sample) + b"\n")
+
+    def save(self, run: Run) -> None:
+        """Records reach the disk first, so run.json never speaks of any that were lost."""
+        os.fsync(self._records.fileno())
+        stages = [
+            structs.replace(stage, steps=[structs.replace(s, outcomes=[]) for s in stage.steps])
+            for stage in run.stages
+        ]
+        write_atomically(self.folder / "run.json", _encode(structs.replace(run, stages=stages)))
+
+    def close(self) -> None:
+        self._records.close()
+        self._samples.close()
+        self._lock.release()
+
+
+def _claim(folder: Path, baseline: str | None) -> Path:
+    """A folder is ours to write if it is new, is empty, or holds an earlier run."""
+    folder = folder.expanduser().absolute()
+    if baseline and Path(baseline).resolve() in (
+        folder.resolve(),
+        folder.resolve() / "baseline.json",
+    ):
+        raise InputError(f"{folder} holds this run's baseline. Pass another --gpu-out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(path.name != _LOCK for path in folder.iterdir()) and not _holds_a_run(folder):
+        raise InputError(
+            f"{folder} has files that are not a run's. Pass a new or empty folder as --gpu-out."
+        )
+    return folder
+
+
+def _holds_a_run(folder: Path) -> bool:
+    try:
+        return isinstance(msgspec.json.decode((folder / "run.json").read_bytes(), type=Run), Run)
+    except (OSError, ValueError):
+        return False
+
+
+def _new_folder(home: Path) -> Path:
+    home.mkdir(exist_ok=True)
+    (home / ".gitignore").write_text("*\n")
+    folder = home / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    folder.mkdir()
+    with contextlib.suppress(OSError):  # The link is a convenience, and some disks have none.
+        (home / "latest").unlink(missing_ok=True)
+        (home / "latest").symlink_to(folder.name)
+    return folder

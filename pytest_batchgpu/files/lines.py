@@ -1,0 +1,84 @@
+"""Lines of text from a file in any common encoding, compressed or not."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, cast
+
+from pytest_batchgpu.errors import InputError
+
+MAX_LINE = 32 * 2**20
+"""Characters in one line: several times a prompt of a million tokens."""
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+def read_lines(path: Path, *, damaged_ok: bool = False) -> Iterator[str]:
+    """Yield lines, each ending in a line feed except perhaps the last.
+
+    Only CR and LF end a line: a Unicode line separator is text. With ``damaged_ok``, bytes that
+    do not decode are replaced, and a compressed file that is cut short ends in a broken line.
+    """
+    number = 0
+    try:
+        with ExitStack() as stack:
+            text = _open_text(path, stack, "replace" if damaged_ok else "surrogateescape")
+            while line := text.readline(MAX_LINE + 1):
+                number += 1
+                if len(line) > MAX_LINE:
+                    raise InputError(
+                        f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters."
+                        " Save the file with one record on each line."
+                    )
+                if not line.isascii():
+                    line.encode()  # Refuses the bytes that surrogateescape let through.
+                yield line
+    except UnicodeError:
+        raise InputError(
+            f"{path}, line {number or 1}: not valid UTF-8 or UTF-16. Save the file as UTF-8."
+        ) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        if not damaged_ok:
+            raise InputError(
+                f"{path}: the gzip data is damaged ({error}). Copy it again."
+            ) from None
+        yield "\N{REPLACEMENT CHARACTER}"
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: Path, limit: int = MAX_LINE) -> str:
+    """The whole of a file of at most ``limit`` characters."""
+    text = io.StringIO()
+    for line in read_lines(path):
+        text.write(line)
+        if text.tell() > limit:
+            raise InputError(f"{path} is larger than the limit of {limit:,} characters.")
+    return text.getvalue()
+
+
+def _open_text(path: Path, stack: ExitStack, errors: str) -> io.TextIOWrapper:
+    raw = stack.enter_context(path.open("rb"))
+    stream: io.BufferedReader | gzip.GzipFile = raw
+    if raw.peek(2)[:2] == b"\x1f\x8b":
+        stream = stack.enter_context(gzip.GzipFile(fileobj=raw))
+    encoding = _encoding(stream.peek(4)[:4])
+    return stack.enter_context(io.TextIOWrapper(cast(IO[bytes], stream), encoding, errors))
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
+    zeros = tuple(byte == 0 for byte in start)
+    return next((name for shape, name in unmarked.items() if shape == zeros), "utf-8-sig")

@@ -1,0 +1,85 @@
+"""Input files in OpenAI Batch format."""
+
+import hashlib
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from pytest_batchgpu.engines.protocol import Body, path_of
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.rows import Row, as_id, read_rows
+from pytest_batchgpu.text import one_line
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class Request(NamedTuple):
+    position: int
+    id: str
+    path: str
+    body: Body
+
+
+class BatchInput:
+    """Reads the file once to check all of it, and again to serve it. It holds only the ids."""
+
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save the requests in one.")
+        self.path = path
+        self.positions: dict[str, int] = {}
+        self.models: set[str] = set()
+        self._checksums = array("L")
+        whole = hashlib.sha256()
+        for row, request in self._read():
+            if self.positions.setdefault(request.id, request.position) != request.position:
+                raise InputError(
+                    f"{row.where}: the custom_id {one_line(request.id)!r} is repeated from request"
+                    f" {self.positions[request.id] + 1}. Give each request its own."
+                )
+            if isinstance(model := request.body.get("model"), str) and len(self.models) < 5:
+                self.models.add(model)
+            content = _canonical(request)
+            whole.update(content)
+            self._checksums.append(zlib.crc32(content))
+        if not self.positions:
+            raise InputError(f"{path} is empty. Give it at least one request.")
+        self.digest = whole.hexdigest()[:16]
+        """Of the requests themselves, so that line endings and encodings do not matter."""
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __iter__(self) -> Iterator[Request]:
+        checksums = iter(self._checksums)
+        for row, request in self._read():
+            if next(checksums, None) != zlib.crc32(_canonical(request)):
+                raise InputError(f"{row.where}: the input changed while the job ran. Restore it.")
+            yield request
+        if next(checksums, None) is not None:
+            raise InputError(f"{self.path} got shorter while the job ran. Restore it.")
+
+    def _read(self) -> Iterator[tuple[Row, Request]]:
+        for position, row in enumerate(read_rows(self.path, ["custom_id"])):
+            id_, body, path = as_id(row.get("custom_id")), row.get("body"), row.get("url")
+            if id_ is None or not isinstance(body, dict):
+                raise InputError(
+                    f"{row.where}: a request needs a custom_id and a body, as in"
+                    ' {"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": [...]}}.'
+                )
+            if path is not None and not (str(path).startswith("/v1/") and ".." not in path):
+                raise InputError(
+                    f"{row.where}: the url must be a path such as /v1/chat/completions."
+                )
+            yield row, Request(position, id_, path or path_of(body), body)
+
+
+def write_batch_input(path: Path, requests: Iterable[tuple[str, Body]], model: str) -> None:
+    with path.open("wb") as file:
+        for id_, body in requests:
+            line = {"custom_id": id_, "method": "POST", "url": path_of(body)}
+            file.write(msgspec.json.encode(line | {"body": {"model": model, **body}}) + b"\n")

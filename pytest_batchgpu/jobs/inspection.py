@@ -1,0 +1,78 @@
+"""Looks at what a crashed job left on disk, and damages it as a power cut would."""
+
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_batchgpu.files.rows import Row, suffix_of
+from pytest_batchgpu.jobs.audit import Audit, Tally
+from pytest_batchgpu.jobs.outputs import OutputReader, data_files
+
+
+class Inspection(NamedTuple):
+    audit: Audit
+    misfiled: list[str]
+    matched: int
+
+
+def inspect_output(
+    output: Path, id_field: str | None, ids: Collection[str], answers: Mapping[str, set[str]]
+) -> Inspection:
+    """Audit the output, and trace each saved answer to the record that the engine gave it for."""
+    tally, reader = Tally(ids), OutputReader(id_field)
+    every_answer = {text for texts in answers.values() for text in texts}
+    misfiled, untraced, matched = [], [], 0
+    for file in data_files(output):
+        results = list(reader.read(file))
+        for number, result in enumerate(results):
+            texts = set(_texts(result.row, reader))
+            if result.failed or result.id not in answers:
+                if texts & every_answer and result.id in ids and not result.failed:
+                    misfiled.append(result.id)  # The engine was never asked this one.
+            elif texts & answers[result.id]:
+                matched += 1
+            elif texts & every_answer:
+                misfiled.append(result.id)
+            else:
+                untraced.append(result.id)
+            if _is_blank(result.row, reader):
+                results[number] = result._replace(failed=True)
+        tally.add_all(file, results)
+    audit = tally.audit(reader)
+    if matched > len(untraced):  # The job saves answers word for word, and these are not answers.
+        audit.failed += [id_ for id_ in untraced if id_ not in audit.failed]
+    return Inspection(audit, misfiled, matched)
+
+
+def tear(output: Path) -> None:
+    """Add half a line. SIGKILL spares the page cache, so it never tears one by itself."""
+    files = [file for file in data_files(output) if suffix_of(file) != ".parquet"]
+    if newest := max(files, key=lambda file: file.stat().st_mtime_ns, default=None):
+        content = newest.read_bytes()
+        if content.endswith(b"\n") and not content.startswith((b"PAR1", b"\x1f\x8b")):
+            last = content.splitlines()[-1]
+            with newest.open("ab") as file:
+                file.write(last[: len(last) // 2])
+
+
+def _is_blank(row: Row, reader: OutputReader) -> bool:
+    """A row that has fields beside its id, and nothing in any of them."""
+    values = list(_beside_id(row, reader))
+    return bool(values) and all(value is None or value == "" for value in values)
+
+
+def _beside_id(row: Row, reader: OutputReader) -> Iterator[object]:
+    id_name = row.name_of(reader.id_fields)
+    return (value for name, value in row.fields.items() if name != id_name)
+
+
+def _texts(row: Row, reader: OutputReader) -> Iterator[str]:
+    stack = list(_beside_id(row, reader))
+    while stack:
+        match stack.pop():
+            case str(text):
+                yield text.strip()
+            case dict(fields):
+                stack += fields.values()
+            case list(items):
+                stack += items

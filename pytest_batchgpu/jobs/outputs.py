@@ -1,0 +1,75 @@
+"""Reads any job's output: a file, or a folder of shards."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_batchgpu.files.delimited import NoHeader
+from pytest_batchgpu.files.rows import SUFFIXES, Row, as_id, read_rows, suffix_of
+
+ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
+
+
+class Result(NamedTuple):
+    id: str
+    failed: bool
+    row: Row
+
+
+def data_files(path: Path) -> list[Path]:
+    """Hidden files, markers such as _SUCCESS, and drafts such as .tmp are not output."""
+    if not path.is_dir():
+        return [path] if path.exists() else []
+    return [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file()
+        and suffix_of(file) in {*SUFFIXES, ".out", ""}
+        and not any(part[0] in "._" for part in file.relative_to(path).parts)
+    ]
+
+
+class OutputReader:
+    def __init__(self, id_field: str | None) -> None:
+        self.id_fields: Sequence[str] = (id_field,) if id_field else ID_FIELDS
+        self.torn = 0
+        self.without_ids: list[Path] = []
+        """Files in which no row has an id, such as a manifest."""
+
+    def read(self, file: Path) -> Iterator[Result]:
+        with_id = without_id = 0
+        try:
+            for row in read_rows(file, self.id_fields, self._tear):
+                # In Batch output "id" names the response, so it cannot stand in for custom_id.
+                is_batch = "response" in row.fields and "custom_id" in row.fields
+                id_ = as_id(row.fields["custom_id"] if is_batch else row.get(*self.id_fields))
+                if id_ is None:
+                    without_id += 1
+                else:
+                    with_id += 1
+                    yield Result(id_, _failed(row), row)
+        except NoHeader:
+            without_id += 1
+        if with_id:
+            self.torn += without_id
+        elif without_id:
+            self.without_ids.append(file)
+
+    def _tear(self, _where: str) -> None:
+        self.torn += 1
+
+
+def _failed(row: Row) -> bool:
+    error = row.get("error")
+    if error and str(error).strip().lower() not in ("", "null", "none", "nan", "false", "0"):
+        return True
+    match row.fields:
+        case {"response": None}:
+            return True
+        case {"response": {"status_code": status}} if str(status) != "200":
+            return True
+        case {"response": {"body": None}}:
+            return True
+        case {"response": {"body": {"error": inner}}}:
+            return bool(inner)
+    return False

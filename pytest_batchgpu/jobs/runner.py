@@ -1,0 +1,130 @@
+"""Keeps an engine full of a batch's unfinished records, and saves each result once."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from pytest_batchgpu import units
+from pytest_batchgpu.engines.protocol import CHAT, COMPLETIONS, Engine, Reply
+from pytest_batchgpu.engines.stream import error_message
+from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.jobs.batchfile import BatchInput, Request
+from pytest_batchgpu.jobs.journal import TODO, Journal
+from pytest_batchgpu.load.tasks import all_to_end, first_to_end
+
+SYNC_INTERVAL_S = 1.0
+MAX_BACKOFF_S = 30.0
+_UNAVAILABLE = {0, 429, 502, 503, 504}
+"""These speak of the engine, and not of the record."""
+_LOCKED_OUT = {401, 403}
+
+
+@dataclass(frozen=True)
+class Policy:
+    batch_size: int = 256
+    attempts: int = 5
+    backoff_s: float = 0.25
+    grace_s: float = 20.0
+    patience_s: float = 300.0
+    """How long the engine may finish nothing before the job stops."""
+
+
+class _Answer(msgspec.Struct):
+    choices: list[dict[str, Any]] | None = None
+    error: Any = None
+
+
+class Runner:
+    def __init__(
+        self,
+        engine: Engine,
+        batch: BatchInput,
+        journal: Journal,
+        policy: Policy,
+        redact: Callable[[str], str],
+        stopping: asyncio.Event,
+    ) -> None:
+        """Once ``stopping`` is set, no record is taken, and those in flight get the grace period."""
+        self._engine, self._batch, self._journal, self._policy = engine, batch, journal, policy
+        self._redact = redact
+        self._stopping = stopping
+        self._last_fault = ""
+
+    async def run(self) -> None:
+        todo = (each for each in self._batch if self._journal.states[each.position] == TODO)
+        lanes = min(self._policy.batch_size, self._journal.left)
+        await first_to_end(
+            all_to_end(self._lane(todo) for _ in range(lanes)), self._grace(), self._housekeep()
+        )
+
+    async def _lane(self, todo: Iterator[Request]) -> None:
+        while not self._stopping.is_set() and (request := next(todo, None)):
+            await self._finish(request)
+
+    async def _finish(self, request: Request) -> None:
+        strikes, done_before = 0, self._journal.done
+        for attempt in itertools.count():
+            reply = await self._engine.relay(request.path, request.body)
+            fault = _fault_in(reply, request.path)
+            if fault is None:
+                self._journal.write(request, reply, None)
+                return
+            self._last_fault = fault = self._redact(fault)
+            if reply.status in _LOCKED_OUT:
+                raise EngineError(f"The server refused the key ({fault}). Export a valid one.")
+            # While nothing else finishes either, the engine is down and no record is to blame.
+            others_finish, done_before = self._journal.done > done_before, self._journal.done
+            strikes += reply.status not in _UNAVAILABLE or (others_finish and reply.status != 429)
+            if strikes >= self._policy.attempts or not _may_pass(reply.status):
+                body = self._redact(reply.body.decode(errors="replace")).encode()
+                self._journal.write(request, Reply(reply.status, body), fault)
+                return
+            backoff = min(MAX_BACKOFF_S, self._policy.backoff_s * 2 ** min(attempt, 20))
+            pause = max(reply.retry_after_s or 0, backoff * random.uniform(0.5, 1))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), pause)
+                return
+
+    async def _grace(self) -> None:
+        await self._stopping.wait()
+        await asyncio.sleep(self._policy.grace_s)
+
+    async def _housekeep(self) -> None:
+        """Sync in groups, off the loop, and notice an engine that has stopped finishing records."""
+        left, moved_at = self._journal.left, time.monotonic()
+        while True:
+            await asyncio.sleep(SYNC_INTERVAL_S)
+            if left != self._journal.left:
+                left, moved_at = self._journal.left, time.monotonic()
+                await asyncio.to_thread(self._journal.sync)
+            elif time.monotonic() - moved_at > self._policy.patience_s:
+                cause = f" The last fault: {self._last_fault}." if self._last_fault else ""
+                raise EngineError(
+                    f"No record finished for {units.duration(self._policy.patience_s)}.{cause}"
+                    f" If the engine is only slow, raise --patience.{self._engine.log_tail()}"
+                )
+
+
+def _may_pass(status: int) -> bool:
+    return status in (0, 200, 408, 409, 425, 429) or status >= 500
+
+
+def _fault_in(reply: Reply, path: str) -> str | None:
+    if reply.status != 200:
+        return (f"HTTP {reply.status}: " if reply.status else "") + error_message(reply.body)
+    try:
+        answer = msgspec.json.decode(reply.body.decode(), type=_Answer)
+    except (ValueError, RecursionError):
+        return f"the response is not valid JSON: {error_message(reply.body)}"
+    if answer.error or (path in (CHAT, COMPLETIONS) and not answer.choices):
+        return f"the response holds no answer: {error_message(reply.body)}"
+    if any(choice.get("finish_reason") in ("abort", "error") for choice in answer.choices or ()):
+        return "the server aborted the request"
+    return None

@@ -1,0 +1,1 @@
+"""Puts requests through an engine."""

@@ -1,0 +1,108 @@
+"""Works out which records run at which batch size, in which order."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.settings.schema import DEFAULT_STAGES, Settings, StageSettings
+
+StepName = Literal["reference", "bridge", "main"]
+
+
+class PlannedStep(Struct, frozen=True):
+    """Records ``first`` up to ``last`` of the run's one shuffle, at one batch size."""
+
+    name: StepName
+    first: int
+    last: int
+    batch_size: int
+
+    @property
+    def records(self) -> int:
+        return self.last - self.first
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.records} records at batch {self.batch_size}"
+
+
+class PlannedStage(Struct, frozen=True):
+    number: int
+    steps: tuple[PlannedStep, ...]
+    rehearse: bool = False
+    soak_s: float | None = None
+    arrival_rate: float | None = None
+    capped: bool = False
+    """The dataset was smaller than this default stage."""
+
+    @property
+    def records(self) -> int:
+        return self.steps[-1].records
+
+    @property
+    def batch_size(self) -> int:
+        return self.steps[-1].batch_size
+
+    def __str__(self) -> str:
+        parts = [str(step) for step in self.steps]
+        if self.soak_s:
+            parts.append(f"soak for {self.soak_s:g} s")
+        if self.rehearse:
+            parts.append("long inputs, remainder, stop and resume")
+        return f"stage {self.number}: " + "; ".join(parts)
+
+
+Plan = tuple[PlannedStage, ...]
+
+
+def check_stage_exists(settings: Settings, number: int) -> None:
+    if not 1 <= number <= len(settings.stage):
+        raise InputError(
+            f"There is no stage {number}. Pass --gpu-stage from 1 to {len(settings.stage)},"
+            " or add a [[stage]] table to the settings."
+        )
+
+
+def make_plan(settings: Settings, available: int, through: int) -> Plan:
+    """Plan every stage on ``available`` records. Those up to ``through`` must fit."""
+    plan: list[PlannedStage] = []
+    for number, asked in enumerate(settings.stage, 1):
+        stage = asked
+        if asked.records > available:
+            if number <= through and not _has_default_records(number, asked):
+                raise InputError(
+                    f"Stage {number} asks for {asked.records:,} records, but the dataset has"
+                    f" {available:,}. Lower the stage's records, or use a larger dataset."
+                )
+            size = min(asked.batch_size, available)
+            stage = structs.replace(asked, records=available, batch_size=size)
+        steps = tuple(_steps(stage, plan))
+        plan.append(
+            PlannedStage(
+                number, steps, stage.rehearse, stage.soak, stage.arrival_rate, stage != asked
+            )
+        )
+    return tuple(plan)
+
+
+def _has_default_records(number: int, stage: StageSettings) -> bool:
+    if number > len(DEFAULT_STAGES):
+        return False
+    default = DEFAULT_STAGES[number - 1]
+    return (stage.records, stage.batch_size) == (default.records, default.batch_size)
+
+
+def _steps(stage: StageSettings, earlier: list[PlannedStage]) -> Iterator[PlannedStep]:
+    seen = max((each.records for each in earlier), default=0)
+    if stage.reference_batch_size and stage.records > seen:
+        size = min(stage.reference_batch_size, stage.records - seen)
+        yield PlannedStep("reference", seen, stage.records, size)
+    if earlier:
+        last = earlier[-1]
+        if last.records != stage.records and last.batch_size != stage.batch_size:
+            if last.records >= stage.batch_size:
+                yield PlannedStep("bridge", 0, last.records, stage.batch_size)
+            else:
+                yield PlannedStep("bridge", 0, stage.records, last.batch_size)
+    yield PlannedStep("main", 0, stage.records, stage.batch_size)

@@ -1,0 +1,59 @@
+"""The options and markers. A run that uses none of them imports nothing more of this package."""
+
+import pytest
+
+pytest_plugins = [
+    "pytest_batchgpu.fixtures.crash",
+    "pytest_batchgpu.fixtures.data",
+    "pytest_batchgpu.fixtures.engines",
+    "pytest_batchgpu.fixtures.gates",
+    "pytest_batchgpu.fixtures.gpu",
+]
+_ENGINE_FIXTURES = {"warm_engine", "fresh_engine", "engine_factory"}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("batchgpu", "staged load tests for batch LLM inference").addoption
+    add("--gpu-stage", type=int, metavar="N", help="run stages 1 to N of the built-in suites")
+    add("--gpu-config", metavar="FILE", help="settings in TOML (default: [tool.batchgpu])")
+    add("--gpu-model", metavar="NAME", help="a hub name or a folder")
+    add("--gpu-engine", metavar="KIND", help="vllm, vllm-serve, openai or transformers")
+    add("--gpu-url", metavar="URL", help="a running OpenAI-compatible server")
+    add("--gpu-dataset", metavar="X", help="gsm8k, practice, a file, a folder or a hub name")
+    add("--gpu-baseline", metavar="DIR", help="an earlier run to compare with")
+    add("--gpu-out", metavar="DIR", help="this run's folder (default: a new one in .batchgpu/)")
+    add("--gpu-demo", action="store_true", help="run the demo: a tiny model on practice questions")
+    add("--gpu-reuse", action="store_true", help="also compare a warm engine with fresh ones")
+    add(
+        "--gpu-set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set any key, such as gates.min_accuracy=0.85 (repeatable)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu_gate: the test is a gate of every --gpu-stage stage")
+    config.addinivalue_line(
+        "markers", "gpu_engine(**settings): the model, engine_args or other settings for this test"
+    )
+    if config.option.help:
+        return
+    if config.option.gpu_stage is not None or config.option.gpu_demo:
+        from pytest_batchgpu.session.gated import register_gated_run
+
+        register_gated_run(config)
+    elif config.option.gpu_reuse or config.option.gpu_baseline:
+        raise pytest.UsageError(
+            "--gpu-reuse and --gpu-baseline judge a staged run. Add --gpu-stage=N."
+        )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    if any(_ENGINE_FIXTURES.intersection(getattr(item, "fixturenames", ())) for item in items):
+        from pytest_batchgpu.session.ordering import group_by_engine
+
+        group_by_engine(items)

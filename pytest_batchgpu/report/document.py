@@ -1,0 +1,154 @@
+"""The content of report.json, from which every other report is drawn."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct, structs
+
+from pytest_batchgpu.checks import timeline
+from pytest_batchgpu.checks.conclusion import Conclusion, conclude
+from pytest_batchgpu.checks.pairs import pair_up
+from pytest_batchgpu.checks.reuse import MODES, Mode, mode_of
+from pytest_batchgpu.checks.schedule import GATES
+from pytest_batchgpu.checks.stats import percentile, wilson
+from pytest_batchgpu.evidence.fingerprint import Fingerprint
+from pytest_batchgpu.evidence.run import FORMAT, NoEvidence, Run, StageEvidence
+from pytest_batchgpu.evidence.samples import Usage
+from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.evidence.trials import Resume
+from pytest_batchgpu.evidence.verdict import Verdict
+
+_STILL_GROWING = 1.1
+"""A larger batch has to be this much faster to count as a gain."""
+
+
+class StepFigures(Struct, kw_only=True):
+    stage: int
+    step: str
+    records: int
+    batch_size: int
+    finished: bool
+    correct: int | None
+    accuracy_interval: tuple[float, float] | None
+    errors: int
+    elapsed_s: float
+    latency_s: dict[str, float | None]
+    """Infinity is written as null."""
+    ttft_s: dict[str, float | None]
+    records_per_s: float
+    correct_per_s: float | None
+    output_tokens_per_s: float | None
+    peak_in_flight: int
+    batch_size_reached: int | None
+    """By the engine's own figures."""
+    drift: float | None
+    usage: Usage
+    became_wrong: list[str]
+    became_right: list[str]
+
+
+class Report(Conclusion, kw_only=True):
+    format: int
+    demo: bool
+    stages: list[StepFigures]
+    steps: list[StepFigures]
+    """Bridge steps, and all the others that are not a stage's own."""
+    gates: list[Verdict]
+    throughput_peaks_at: int | None
+    start_s: float | None
+    resume: dict[int, Resume]
+    reuse: dict[str, Mode]
+    fingerprint: Fingerprint
+    changed_since_baseline: list[str] | None
+    overrides: list[str]
+    notes: list[str]
+
+
+def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str] = ()) -> Report:
+    figures = [
+        _figures(StageEvidence(run, stage.number), step)
+        for stage in run.stages
+        for step in stage.steps
+    ]
+    stages = [each for each in figures if each.step == "main"]
+    order = {name: place for place, name in enumerate(GATES)}
+    return Report(
+        **structs.asdict(conclude(run, verdicts)),
+        format=FORMAT,
+        demo=run.demo,
+        stages=stages,
+        steps=[each for each in figures if each.step != "main"],
+        gates=sorted(verdicts, key=lambda each: (each.stage, order.get(each.name, len(order)))),
+        throughput_peaks_at=_peak(stages),
+        start_s=run.start_s,
+        resume={stage.number: stage.resume for stage in run.stages if stage.resume},
+        reuse=dict(_study(StageEvidence(run, run.through))),
+        fingerprint=run.fingerprint,
+        changed_since_baseline=run.baseline
+        and run.fingerprint.changes_since(run.baseline.fingerprint),
+        overrides=list(overrides),
+        notes=run.notes,
+    )
+
+
+def _figures(stage: StageEvidence, step: Step) -> StepFigures:
+    answered, seconds = step.answered, max(step.elapsed_s, 1e-6)
+    scored = any(outcome.correct is not None for outcome in step.outcomes)
+    correct = sum(bool(outcome.correct) for outcome in step.outcomes) if scored else None
+    tokens = [outcome.output_tokens for outcome in answered if outcome.output_tokens is not None]
+    pairs = pair_up(stage, step, any_size=step.name in ("long_inputs", *MODES))
+    return StepFigures(
+        stage=stage.number,
+        step=step.name,
+        records=len(step.ids),
+        batch_size=step.batch_size,
+        finished=step.finished,
+        correct=correct,
+        accuracy_interval=None
+        if correct is None
+        else wilson(correct, max(len(step.ids), len(step.outcomes))),
+        errors=len(step.failed),
+        elapsed_s=step.elapsed_s,
+        latency_s=_percentiles([outcome.wait_s for outcome in step.outcomes]),
+        ttft_s=_percentiles([outcome.ttft_s for outcome in answered if outcome.ttft_s is not None]),
+        records_per_s=len(answered) / seconds,
+        correct_per_s=None if correct is None else correct / seconds,
+        output_tokens_per_s=sum(tokens) / seconds
+        if tokens and len(tokens) == len(answered)
+        else None,
+        peak_in_flight=step.peak_in_flight,
+        batch_size_reached=step.load.peak_running if step.load else None,
+        drift=timeline.drift(step) if step.name == "soak" else None,
+        usage=step.usage,
+        became_wrong=[pair.after.id for pair in pairs if pair.before.good > pair.after.good],
+        became_right=[pair.after.id for pair in pairs if pair.before.good < pair.after.good],
+    )
+
+
+def _percentiles(values: list[float]) -> dict[str, float | None]:
+    return {
+        f"p{percent}": percentile(values, percent) if values else None for percent in (50, 95, 99)
+    }
+
+
+def _peak(stages: Sequence[StepFigures]) -> int | None:
+    """The batch size past which throughput stopped growing, if it did."""
+    best: dict[int, float] = {}
+    for stage in filter(lambda each: each.finished, stages):
+        rate = stage.records_per_s if stage.correct_per_s is None else stage.correct_per_s
+        best[stage.batch_size] = max(rate, best.get(stage.batch_size, 0))
+    for size, _ in itertools.pairwise(sorted(best)):
+        if (
+            0
+            < max(rate for other, rate in best.items() if other > size)
+            < _STILL_GROWING * best[size]
+        ):
+            return size
+    return None
+
+
+def _study(stage: StageEvidence) -> Iterator[tuple[str, Mode]]:
+    try:
+        yield from [(name, mode_of(stage, name)) for name in MODES]
+    except NoEvidence:
+        return

@@ -1,0 +1,45 @@
+"""summary.md: short enough for a pull request."""
+
+import re
+
+from pytest_batchgpu.report.document import Report
+from pytest_batchgpu.report.tables import Table, remarks, tables
+from pytest_batchgpu.text import inert
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$!#@]|(?<=\w):(?=//)|(?<=www)\.")
+
+
+def render_markdown(report: Report) -> str:
+    passed = sum(gate.verdict == "pass" for gate in report.gates)
+    skipped = sum(gate.verdict == "skip" for gate in report.gates)
+    failures = [gate for gate in report.gates if gate.failed]
+    subject = " on ".join(filter(None, [report.fingerprint.model, report.fingerprint.hardware]))
+    blocks = [
+        f"## batchgpu: {report.verdict.upper()}",
+        _text(report.reason),
+        _text(f"{subject}. Gates: {passed} passed, {len(failures)} failed, {skipped} skipped."),
+    ]
+    for gate in failures:
+        blocks += [f"### Failed: {_text(gate.name)}, stage {gate.stage}", _code(gate.message)]
+    for title, table in tables(report).items():
+        blocks += [f"### {title}", _table(table)]
+    for title, lines in (("Notes", remarks(report)), ("Not proven", report.unproven)):
+        if lines:
+            blocks += [f"### {title}", "\n".join(f"- {_text(line)}" for line in lines)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _text(text: str) -> str:
+    """Character references render as the plain character, and start no markup, link or HTML."""
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", inert(" ".join(text.split())))
+
+
+def _code(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{inert(text)}\n{fence}"
+
+
+def _table(table: Table) -> str:
+    header, *rows = (" | ".join(map(_text, row)) for row in table)
+    rule = " | ".join([":--", *["--:"] * (len(table[0]) - 1)])
+    return "\n".join(f"| {line} |" for line in (header, rule, *rows))

@@ -1,0 +1,76 @@
+"""The tables that the terminal, the Markdown and the HTML report share. A header comes first."""
+
+from collections.abc import Callable
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.reuse import Mode
+from pytest_batchgpu.report.document import Report, StepFigures
+
+Table = list[list[str]]
+
+_STEP_COLUMNS: dict[str, Callable[[StepFigures], str]] = {
+    "step": lambda s: f"{s.stage} {s.step}" + ("" if s.finished else " (cut short)"),
+    "records": lambda s: f"{s.records:,}",
+    "batch": lambda s: str(s.batch_size),
+    "reached": lambda s: units.number(s.batch_size_reached),
+    "errors": lambda s: f"{s.errors:,}",
+    "accuracy": lambda s: units.share(None if s.correct is None else s.correct / max(s.records, 1)),
+    "time": lambda s: units.duration(s.elapsed_s),
+    "correct/s": lambda s: units.number(s.correct_per_s),
+    "tokens/s": lambda s: units.number(s.output_tokens_per_s),
+    "TTFT p50": lambda s: units.duration(s.ttft_s["p50"]),
+    "p50": lambda s: units.duration(s.latency_s["p50"]),
+    "p99": lambda s: units.duration(s.latency_s["p99"]),
+    "VRAM": lambda s: units.size(s.usage.peak_vram_bytes),
+    "RAM": lambda s: units.size(s.usage.peak_ram_bytes),
+}
+_STUDY_ROWS: dict[str, Callable[[Mode], str]] = {
+    "Wall-clock time": lambda m: units.duration(m.wall_clock_s),
+    "Model loads": lambda m: str(m.model_loads),
+    "Cold start per question": lambda m: units.duration(m.cold_start_per_question_s),
+    "Effective batch size": lambda m: units.number(m.effective_batch_size),
+    "Peak decode tokens/s": lambda m: units.number(m.peak_decode_tokens_per_s),
+    "Mean GPU utilization": lambda m: units.share(m.mean_utilization),
+    "Time computing": lambda m: units.share(m.computing_share),
+    "Time idle with a model": lambda m: units.share(m.idle_share),
+    "Joules per correct answer": lambda m: units.number(m.energy_per_correct_j),
+    "Accuracy": lambda m: units.share(m.accuracy),
+}
+
+
+def tables(report: Report) -> dict[str, Table]:
+    """Those that this run has something for, by title."""
+    every = {"Steps": _steps(report), "Reuse or reload": _study(report)}
+    return {title: table for title, table in every.items() if table}
+
+
+def remarks(report: Report) -> list[str]:
+    lines = list(report.notes)
+    if report.throughput_peaks_at:
+        lines.append(f"Throughput stopped growing past batch {report.throughput_peaks_at}.")
+    lines += [
+        f"Over stage {step.stage}'s soak the engine's speed changed by {-step.drift:+.1%}."
+        for step in report.steps
+        if step.drift is not None
+    ]
+    if report.changed_since_baseline is not None:
+        lines += [
+            f"Changed since the baseline: {change}" for change in report.changed_since_baseline
+        ]
+    if report.overrides:
+        lines.append(f"Judged again with: {' '.join(report.overrides)}")
+    return lines
+
+
+def _steps(report: Report) -> Table:
+    early = [step for step in report.steps if step.step in ("reference", "bridge")]
+    late = [step for step in report.steps if step not in early]
+    steps = sorted([*early, *report.stages, *late], key=lambda step: step.stage)
+    columns = [[name, *map(show, steps)] for name, show in _STEP_COLUMNS.items()]
+    filled = [column for column in columns if set(column[1:]) - {"n/a"}]
+    return [list(row) for row in zip(*filled, strict=True)]
+
+
+def _study(report: Report) -> Table:
+    rows = [[name, *map(show, report.reuse.values())] for name, show in _STUDY_ROWS.items()]
+    return [["", *report.reuse], *rows] if report.reuse else []

@@ -1,0 +1,1 @@
+"""Engines and GPUs for one pytest session, behind a plain blocking API."""

@@ -1,0 +1,152 @@
+"""A started engine, as tests see it."""
+
+import asyncio
+import queue
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from pytest_batchgpu import units
+from pytest_batchgpu.engines.protocol import Body, Completion, Engine, EngineInfo, Gauges
+from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.load.feed import Feeder, Observed, Pace, Result
+from pytest_batchgpu.load.limits import allow_connections
+from pytest_batchgpu.rig.loop import HEARTBEAT_S, Loop
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.telemetry.sampler import Sampler
+from pytest_batchgpu.workload.prompts import Prompter
+from pytest_batchgpu.workload.record import Record
+
+T = TypeVar("T")
+DEFAULT_BATCH_SIZE = 256
+Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
+
+
+class EngineHandle:
+    """Its public part is ``generate``, ``reset_cache``, ``stop``, and the attributes below."""
+
+    info: EngineInfo
+    start_s: float
+    """From the start of its process until it could take requests."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        loop: Loop,
+        sampler: Sampler,
+        on_stop: Callable[["EngineHandle"], None],
+    ) -> None:
+        self.settings, self.engine = settings, engine
+        self._loop, self._sampler, self._on_stop = loop, sampler, on_stop
+        self._observing: Observed | None = None
+        self._stopped = self._abandoned = False
+
+    def __repr__(self) -> str:
+        return f"<EngineHandle {self.settings.engine} {self.settings.model or ''}>"
+
+    @property
+    def process_ids(self) -> list[int]:
+        """The roots of its process trees. Empty for a server that was already running."""
+        return self.engine.process_ids
+
+    @property
+    def gauges(self) -> Gauges | None:
+        """The engine's latest figures, while requests are running."""
+        observed = self._observing
+        return observed.gauges[-1] if observed and observed.gauges else None
+
+    @property
+    def alive(self) -> bool:
+        """False too if a call was interrupted, since its requests may still be running."""
+        if self._stopped or self._abandoned:
+            return False
+        try:
+            self._loop.call(self.engine.check())
+        except EngineError:
+            return False
+        return True
+
+    def generate(
+        self, prompts: Iterable[Prompt], *, batch_size: int = DEFAULT_BATCH_SIZE, **sampling: Any
+    ) -> list[Completion]:
+        """Answer each prompt: a string, a list of messages, or a whole request.
+
+        Results are in the prompts' order. A failed request has its own ``error``.
+        """
+        if isinstance(prompts, str | Mapping) or batch_size < 1:
+            raise ValueError("generate takes a list of prompts, and a batch_size of 1 or more")
+        bodies = [self._body(prompt) | sampling for prompt in prompts]
+        pace = Pace(max(1, min(batch_size, len(bodies))), self.settings.feed)
+        results = sorted(self.stream(bodies, pace, Observed()), key=lambda each: each.position)
+        return [result.completion for result in results]
+
+    def reset_cache(self) -> bool:
+        """Forget cached prefixes. False if this engine cannot be made to."""
+        return self._loop.call(
+            self._in_time(self.engine.reset_cache(), "reset its cache", "stall_timeout")
+        )
+
+    def stop(self) -> None:
+        if not self._stopped:
+            self._loop.submit(self.engine.stop()).result()
+            self._stopped = True
+            self._on_stop(self)
+
+    def start(self) -> None:
+        began = time.monotonic()
+        self.info = self._loop.call(self._in_time(self.engine.start(), "start", "start_timeout"))
+        self.start_s = time.monotonic() - began
+
+    def stream(self, bodies: Iterable[Body], pace: Pace, observed: Observed) -> Iterator[Result]:
+        """Yield results as they come. ``bodies`` is read on the loop's thread, as room is made."""
+        if self._stopped:
+            raise EngineError(
+                "This engine was stopped. Ask for its fixture in the test that uses it."
+            )
+        allow_connections(pace.batch_size)
+        results: queue.SimpleQueue[Result | None] = queue.SimpleQueue()
+        feeder = Feeder(self.engine, pace, results.put, observed)
+        with self._sampler.phase("computing"):
+            self._observing = observed
+            feeding = self._loop.submit(
+                feeder.run(bodies, self.settings.stall_timeout, self.settings.sample_interval)
+            )
+            feeding.add_done_callback(lambda _: results.put(None))
+            try:
+                while True:
+                    self._loop.heartbeat()
+                    try:
+                        result = results.get(timeout=HEARTBEAT_S)
+                    except queue.Empty:
+                        continue
+                    if result is None:
+                        break
+                    yield result
+                feeding.result()
+            except BaseException:
+                self._abandoned = True
+                raise
+            finally:
+                feeding.cancel()
+                self._observing = None
+
+    def _body(self, prompt: Prompt) -> Body:
+        settings = self.settings
+        prompter = Prompter(max_tokens=settings.max_tokens, sampling=settings.sampling)
+        if not isinstance(prompt, str):
+            body = {"messages": prompt} if isinstance(prompt, list) else dict(prompt)
+            return prompter.body(Record("", "", None, body=body)) | body
+        plain = {"prompt": prompt} if not settings.prompt.chat else None
+        return prompter.body(Record("", prompt, None, body=plain))
+
+    async def _in_time(self, job: Coroutine[Any, Any, T], what: str, setting: str) -> T:
+        limit = getattr(self.settings, setting)
+        try:
+            async with asyncio.timeout(limit):
+                return await job
+        except TimeoutError:
+            raise EngineError(
+                f"The engine did not {what} within {units.duration(limit)}. If it is only slow,"
+                f" raise {setting}.{self.engine.log_tail()}"
+            ) from None

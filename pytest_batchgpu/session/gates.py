@@ -1,0 +1,119 @@
+"""Makes one pytest item of every gate and stage, and keeps what each of them decided."""
+
+from collections.abc import Callable, Generator
+from typing import Literal
+
+import pytest
+
+from pytest_batchgpu.checks.conclusion import not_reached
+from pytest_batchgpu.checks.schedule import GATES, gates_of
+from pytest_batchgpu.evidence.run import Run
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.session.collection import is_built_in
+from pytest_batchgpu.text import inert
+
+VERDICT: pytest.StashKey[Verdict] = pytest.StashKey()
+_FIXTURE = "stage_evidence"
+
+
+class GateItems:
+    def __init__(self, run: Run, redact: Callable[[str], str]) -> None:
+        self._run, self._redact = run, redact
+        self._verdicts: dict[str, Verdict] = {}
+        self._selected: list[pytest.Item] = []
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return list(self._verdicts.values())
+
+    def selected_at(self, stage: int) -> set[str]:
+        return {
+            name_of(item)
+            for item in self._selected
+            if is_built_in(item) and stage_of(item) == stage
+        }
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if not metafunc.definition.get_closest_marker("gpu_gate"):
+            return
+        stages = list(range(1, self._run.through + 1))
+        if is_built_in(metafunc.definition):
+            stages = [n for n in stages if name_of(metafunc.definition) in gates_of(self._run, n)]
+        if _FIXTURE not in metafunc.fixturenames:
+            metafunc.fixturenames.append(_FIXTURE)
+        metafunc.parametrize(_FIXTURE, stages, ids=[f"stage{n}" for n in stages], indirect=True)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(
+        self, collector: pytest.Collector, name: str
+    ) -> Generator[None, object, object]:
+        """A built-in gate that no stage has is left out, and not shown as skipped."""
+        made = yield
+        if isinstance(made, list):
+            return [item for item in made if not is_built_in(item) or stage_of(item)]
+        return made
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        """Sort last of all, whatever another plugin shuffled: each stage builds on the one before."""
+        gates = sum(map(bool, map(stage_of, items)))
+        yield
+        order = {name: place for place, name in enumerate(GATES)}
+
+        def place(item: pytest.Item) -> tuple[int, int]:
+            rank = order[name_of(item)] if is_built_in(item) else len(order)
+            return stage_of(item) or self._run.through + 1, rank
+
+        items.sort(key=place)
+        self._selected = [item for item in items if stage_of(item)]
+        self._run.narrowed |= len(self._selected) < gates
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        stage = stage_of(item)
+        failed = min((each.stage for each in self.verdicts if each.failed), default=None)
+        if stage and failed and failed < stage:
+            item.stash[VERDICT] = not_reached(name_of(item), stage, failed)
+            pytest.skip(item.stash[VERDICT].message)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        stage, earlier = stage_of(item), self._verdicts.get(item.nodeid)
+        if not stage or (report.passed and report.when != "call") or (earlier and earlier.failed):
+            return report
+        verdict = item.stash.get(VERDICT, None)
+        if (report.failed and not (verdict and verdict.failed)) or (verdict is None and not is_built_in(item)):
+            verdict = self._from_outcome(item, report, call)
+        if verdict is not None:  # A built-in gate that another plugin skipped stays unjudged.
+            self._verdicts[item.nodeid] = verdict
+            self._run.user_gates = [
+                self._verdicts[each.nodeid]
+                for each in self._selected
+                if each.nodeid in self._verdicts and not is_built_in(each)
+            ]
+        return report
+
+    def _from_outcome(
+        self, item: pytest.Item, report: pytest.TestReport, call: pytest.CallInfo[None]
+    ) -> Verdict:
+        name, stage = name_of(item), stage_of(item)
+        cause = inert(self._redact(call.excinfo.exconly()[:4000])) if call.excinfo else ""
+        if report.skipped:
+            claim = f"Your gate {name} was skipped."
+            return Verdict(name=name, stage=stage, verdict="skip", message=cause, unproven=[claim])
+        verdict: Literal["pass", "fail"] = "pass" if report.passed else "fail"
+        return Verdict(name=name, stage=stage, verdict=verdict, message=cause or "The test passed.")
+
+
+def stage_of(item: pytest.Item) -> int:
+    """0 for a test that is not a gate."""
+    number = item.callspec.params.get(_FIXTURE) if hasattr(item, "callspec") else None
+    return number if isinstance(number, int) else 0
+
+
+def name_of(item: pytest.Item) -> str:
+    name = getattr(item, "originalname", item.name).removeprefix("test_")
+    return name if is_built_in(item) or name not in GATES else f"user_{name}"

@@ -1,0 +1,146 @@
+"""What the fixtures of one pytest session share. It is made when the first of them is used."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from types import FrameType
+
+import msgspec
+import pytest
+
+from pytest_batchgpu.errors import BatchGpuError
+from pytest_batchgpu.report.progress import ProgressMeter
+from pytest_batchgpu.rig.defaults import DEMO, falls_back_to_demo, in_ci
+from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.secrets import Redactor
+from pytest_batchgpu.settings.sources import load_settings
+from pytest_batchgpu.settings.validate import validate
+from pytest_batchgpu.telemetry.nvml import Nvml
+from pytest_batchgpu.text import inert
+
+_KEY: pytest.StashKey["State"] = pytest.StashKey()
+_NAMED_OPTIONS = ("model", "engine", "url", "dataset", "baseline", "out")
+
+
+class PlainFailure(pytest.fail.Exception):  # type: ignore[misc,name-defined]
+    def __init__(self, error: BatchGpuError, message: str) -> None:
+        super().__init__(message, pytrace=False)
+        self.error = error
+
+
+class State:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.settings = _read_settings(config)
+        self.nvml = Nvml()
+        self.demo = config.option.gpu_demo or falls_back_to_demo(self.settings, self.nvml.info)
+        if self.demo and not config.option.gpu_demo:
+            self.settings = msgspec.structs.replace(DEMO, out=self.settings.out)
+        self.notes: list[str] = []
+        self.meter = ProgressMeter(self._write, live=_is_a_terminal(config))
+        self._rig: Rig | None = None
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.nvml.close)
+        config.add_cleanup(self.close)
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> "State":
+        if _KEY not in config.stash:
+            config.stash[_KEY] = cls(config)
+        return config.stash[_KEY]
+
+    @property
+    def rig(self) -> Rig | None:
+        return self._rig
+
+    def open_rig(self, logs: Path) -> Rig:
+        self._cleanup.enter_context(_sigterm_as_interrupt())
+        self._rig = Rig(self.settings, self.nvml, logs, self.note)
+        self._rig.on_heartbeat = self.meter.tick
+        self._cleanup.callback(self._rig.close)
+        return self._rig
+
+    def settings_for(self, node: pytest.Item, **changes: object) -> Settings:
+        """The session's settings under a test's ``gpu_engine`` markers, the nearest last."""
+        table = msgspec.to_builtins(self.settings)
+        markers = [mark.kwargs for mark in node.iter_markers("gpu_engine")]
+        for layer in (*reversed(markers), changes):
+            for key, value in layer.items():
+                both_tables = isinstance(value, dict) and isinstance(table.get(key), dict)
+                table[key] = table[key] | value if both_tables else value
+        return validate(table)
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+            self.meter.say(f"batchgpu: {inert(message)}")
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    @contextmanager
+    def failing_plainly(self) -> Iterator[None]:
+        """Our own errors fail a test with their message, and no traceback."""
+        try:
+            yield
+        except BatchGpuError as error:
+            raise PlainFailure(error, inert(Redactor(self.settings)(str(error)))) from None
+
+    @contextmanager
+    def starting_an_engine(self) -> Iterator[None]:
+        if self.demo and self._config.option.gpu_stage is None and not self._config.option.gpu_demo:
+            self.note("DEMO. Nothing is configured and there is no GPU, so a tiny model stands in.")
+        self.meter.show("starting the engine", 0, None, unit="")
+        try:
+            with self.failing_plainly():
+                yield
+        finally:
+            self.meter.clear()
+
+    def _write(self, text: str) -> None:
+        plugins = self._config.pluginmanager
+        capture, terminal = (
+            plugins.get_plugin("capturemanager"),
+            plugins.get_plugin("terminalreporter"),
+        )
+        if terminal:
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                terminal.write(text, flush=True)
+
+
+def _read_settings(config: pytest.Config) -> Settings:
+    option, here = config.option, config.invocation_params.dir
+    named = {name: getattr(option, f"gpu_{name}") for name in _NAMED_OPTIONS}
+    named["reuse"] = option.gpu_reuse or None
+    file = here / option.gpu_config if option.gpu_config else None
+    if option.gpu_demo:
+        return load_settings(file, named, option.gpu_set, base=DEMO)
+    return load_settings(file, named, option.gpu_set, search_from=here)
+
+
+def _is_a_terminal(config: pytest.Config) -> bool:
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    return not in_ci() and bool(terminal.isatty() if terminal else sys.stdout.isatty())
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """By default SIGTERM skips every teardown and report. Make it end the run as Ctrl-C does."""
+
+    def interrupt(_number: int, _frame: FrameType | None) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it twice.
+        raise KeyboardInterrupt("SIGTERM")
+
+    ours = threading.current_thread() is threading.main_thread()
+    ours = ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

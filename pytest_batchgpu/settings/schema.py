@@ -1,0 +1,162 @@
+"""The settings as typed data. docs/settings.md describes each one.
+
+A limit of None was not asked for: its check applies a default, or leaves it out.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from pytest_batchgpu.units import parse_duration, parse_share, parse_size
+
+Count = Annotated[int, Meta(ge=1, le=10**12)]
+Tally = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e15)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Timeout = Annotated[float, Meta(gt=0, le=1e9, extra={"parse": parse_duration})]
+Seconds = Annotated[float, Meta(ge=0, le=1e9, extra={"parse": parse_duration})]
+Bytes = Annotated[int, Meta(ge=0, extra={"parse": parse_size})]
+Share = Annotated[float, Meta(ge=0, le=1, extra={"parse": parse_share})]
+Risk = Annotated[float, Meta(gt=0, le=0.5, extra={"parse": parse_share})]
+Change = Annotated[float, Meta(ge=0, le=1e6, extra={"parse": parse_share})]
+
+EngineKind = Literal["vllm", "vllm-serve", "openai", "transformers"]
+Feed = Literal["continuous", "waves"]
+Command = str | list[str]
+
+
+class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class StageSettings(Table, frozen=True, kw_only=True):
+    records: Count
+    batch_size: Count
+    rehearse: bool = False
+    reference_batch_size: Count | None = None
+    soak: Timeout | None = None
+    arrival_rate: Positive | None = None
+
+
+DEFAULT_STAGES = (
+    StageSettings(records=50, batch_size=10),
+    StageSettings(records=500, batch_size=50),
+    StageSettings(records=500, batch_size=256, rehearse=True),
+    StageSettings(records=1319, batch_size=256, reference_batch_size=50),
+)
+
+
+class Data(Table, frozen=True):
+    id_field: str | None = None
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    config: str | None = None
+    split: str | None = None
+
+
+class Prompt(Table, frozen=True):
+    template: str | None = None
+    system: str | None = None
+    examples: str | None = None
+    shots: Tally | None = None
+    chat: bool = True
+
+
+class Scoring(Table, frozen=True):
+    pattern: str | None = None
+    schema: str | None = None
+
+
+class Gates(Table, frozen=True):
+    max_error_rate: Share = 0.0
+    min_accuracy: Share | None = None
+    false_alarm_rate: Risk = 0.01
+    min_identical: Share | None = None
+    max_truncated: Share = 0.1
+    max_unreadable: Share = 0.1
+    max_length_change: Change = 0.25
+
+    max_p50: Timeout | None = None
+    max_p95: Timeout | None = None
+    max_p99: Timeout | None = None
+    max_tail_ratio: Positive | None = None
+    max_ttft_p95: Timeout | None = None
+    min_correct_per_s: Positive | None = None
+    max_drain: Timeout | None = None
+    max_drift: Share | None = None
+
+    max_vram: Bytes | None = None
+    max_ram: Bytes | None = None
+    max_temp_storage: Bytes | None = None
+    max_kv_cache: Share | None = None
+    max_preemptions: Tally | None = None
+    max_throttled: Share | None = None
+    min_computing: Share | None = None
+    max_memory_growth: Bytes | None = None
+
+    min_reuse_speedup: Positive | None = None
+
+    max_throughput_drop: Share | None = None
+    max_latency_rise: Change | None = None
+    max_memory_rise: Change | None = None
+    max_cold_start_rise: Change | None = None
+
+
+class Job(Table, frozen=True):
+    command: Command | None = None
+    directory: str | None = None
+    records: Annotated[int, Meta(ge=2)] | None = None
+    id_field: str | None = None
+    max_redone: Tally | None = None
+    torn_line: bool = False
+    grace: Timeout = 30.0
+    schedules: Tally | None = None
+    time_budget: Timeout = 60.0
+    schedule: str | None = None
+
+
+class Study(Table, frozen=True):
+    records: Count | None = None
+    chunk_size: Count = 50
+    batch_size: Count = 256
+    cold_compile_cache: bool = False
+    container_start: Seconds = 0.0
+
+
+class Settings(Table, frozen=True):
+    model: str | None = None
+    engine: EngineKind | None = None
+    url: str | None = None
+    api_key_env: str | None = None
+    server_is_local: bool | None = None
+    engine_command: Command | None = None
+    engine_python: str | None = None
+    engine_args: dict[str, Any] = {}
+    context_limit: Count | None = None
+
+    dataset: str = "gsm8k"
+    data: Data = Data()
+    prompt: Prompt = Prompt()
+    scorer: str | None = None
+    scoring: Scoring = Scoring()
+    max_tokens: Count | None = None
+    sampling: dict[str, Any] = {}
+    seed: Tally = 0
+
+    stage: Annotated[tuple[StageSettings, ...], Meta(min_length=1)] = DEFAULT_STAGES
+    feed: Feed = "continuous"
+    gates: Gates = Gates()
+    gate_files: tuple[str, ...] = ()
+    job: Job = Job()
+    reuse: bool = False
+    study: Study = Study()
+    baseline: str | None = None
+    allow_partial: bool = False
+
+    start_timeout: Timeout = 1800.0
+    stall_timeout: Timeout = 300.0
+    request_timeout: Timeout = 3600.0
+    release_timeout: Timeout = 30.0
+    time_budget: Timeout | None = None
+    sample_interval: Timeout = 0.1
+    out: str | None = None

@@ -1,0 +1,130 @@
+"""Finds the settings file, and lays command-line values over it."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.lines import read_text
+from pytest_batchgpu.settings.schema import DEFAULT_STAGES, Settings
+from pytest_batchgpu.settings.validate import validate, wants_text
+
+_PATHS = ["baseline", "out", "job.directory", "prompt.examples", "scoring.schema", "window.input"]
+_NAMES_OR_PATHS = ["dataset", "model", "engine_python"]
+
+
+def load_settings(
+    file: Path | None,
+    options: Mapping[str, object],
+    assignments: Iterable[str] = (),
+    *,
+    search_from: Path | None = None,
+    base: Settings | None = None,
+) -> Settings:
+    """Later sources win: ``base``, the file, the named ``options``, KEY=VALUE ``assignments``.
+
+    Without a ``file``, the nearest pyproject.toml from ``search_from`` up that has our table.
+    """
+    table = _read_file(file) if file else _read_pyproject(search_from) if search_from else {}
+    table = (_table_of(base) if base else {}) | table
+    given = {key: value for key, value in options.items() if value is not None}
+    if "url" in given:  # A server named on the command line replaces the file's own engine.
+        for key in ("engine", "engine_command", "engine_args"):
+            table.pop(key, None)
+    if given.get("engine", "openai") != "openai":
+        for key in ("url", "engine_command"):
+            table.pop(key, None)
+    table.update(given)
+    return _with(table, assignments)
+
+
+def override(settings: Settings, assignments: Iterable[str]) -> Settings:
+    return _with(_table_of(settings), assignments)
+
+
+def _table_of(settings: Settings) -> dict[str, Any]:
+    return msgspec.json.decode(msgspec.json.encode(settings), type=dict[str, Any])
+
+
+def _with(table: dict[str, Any], assignments: Iterable[str]) -> Settings:
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        key = key.strip()
+        if not (equals and key):
+            raise InputError(f"Cannot set {key!r}. Write KEY=VALUE, such as gates.max_p99=90s.")
+        _assign(table, key, _value(key, text))
+    return validate(table)
+
+
+def _value(key: str, text: str) -> object:
+    """A TOML value if it reads as one, and otherwise the text itself."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
+    return text if wants_text(key) and not isinstance(value, str) else value
+
+
+def _assign(table: dict[str, Any], key: str, value: object) -> None:
+    *parents, last = key.split(".")
+    node: Any = table
+    if parents[:1] == ["stage"]:
+        stages = table.setdefault("stage", list(msgspec.to_builtins(DEFAULT_STAGES)))
+        numbers = [str(number) for number in range(1, len(stages) + 1)]
+        if len(parents) != 2 or parents[1] not in numbers or not isinstance(stages, list):
+            raise InputError(
+                f"Cannot set {key}. Name a stage from 1 to {len(stages)}: stage.1.{last}=..."
+            )
+        node, parents = stages[int(parents[1]) - 1], []
+    for name in parents:
+        node = node.setdefault(name, {}) if isinstance(node, dict) else None
+    if not isinstance(node, dict):
+        raise InputError(f"Cannot set {key}: {key.rpartition('.')[0]} is not a table.")
+    node[last] = value
+
+
+def _read_pyproject(start: Path) -> dict[str, Any]:
+    for folder in (start, *start.parents):
+        file = folder / "pyproject.toml"
+        if file.is_file() and (table := _our_table(_read_toml(file))) is not None:
+            return _anchor(table, folder)
+    return {}
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    document = _read_toml(file)
+    table = _our_table(document)
+    return _anchor(document if table is None else table, file.absolute().parent)
+
+
+def _our_table(document: dict[str, Any]) -> dict[str, Any] | None:
+    match document:
+        case {"tool": {"batchgpu": dict() as table}}:
+            return table
+    return None
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{file} is not valid TOML: {error}. Correct it there.") from None
+
+
+def _anchor(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the file's relative paths mean the same from any working directory."""
+    if isinstance(job := table.get("job"), dict) and "command" in job:
+        job.setdefault("directory", ".")
+    for key in _PATHS + _NAMES_OR_PATHS:
+        parent, _, name = key.rpartition(".")
+        node = table.get(parent) if parent else table
+        if isinstance(node, dict) and isinstance(value := node.get(name), str):
+            path = folder / Path(value).expanduser()
+            if key in _PATHS or (value not in ("gsm8k", "practice") and path.exists()):
+                node[name] = str(path)
+    if isinstance(files := table.get("gate_files"), list):
+        table["gate_files"] = [str(folder / str(file)) for file in files]
+    return table

@@ -1,0 +1,1 @@
+"""Samples the GPUs, the engine's processes and its temporary storage."""

@@ -1,0 +1,132 @@
+"""One thread that samples for the whole session."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from pytest_batchgpu.engines.protocol import Gauges
+from pytest_batchgpu.evidence.samples import GpuReading, Phase, Sample, Usage
+from pytest_batchgpu.telemetry.host import Host
+from pytest_batchgpu.telemetry.measurement import Measurement
+
+
+class Watched(Protocol):
+    @property
+    def process_ids(self) -> list[int]: ...
+    @property
+    def gauges(self) -> Gauges | None: ...
+
+
+class Sampler:
+    def __init__(
+        self,
+        read_gpus: Callable[[], list[GpuReading]],
+        host: Host,
+        engines: Sequence[Watched],
+        interval_s: float,
+    ) -> None:
+        self.origin = time.monotonic()
+        """Samples and records both count their seconds from here."""
+        self.lost_gpu: str | None = None
+        self.failure: OSError | None = None
+        self._read_gpus, self._host, self._engines = read_gpus, host, engines
+        self._phases: list[Phase] = []
+        self._listeners: list[Callable[[Sample], None]] = []
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=[interval_s], daemon=True)
+        self._thread.start()
+
+    def now(self) -> float:
+        return time.monotonic() - self.origin
+
+    @contextmanager
+    def phase(self, phase: Phase) -> Iterator[None]:
+        """The outermost phase counts: requests during a warm-up are still "warming"."""
+        self.take()
+        self._phases.append(phase)
+        try:
+            yield
+        finally:
+            self.take()
+            self._phases.remove(phase)
+
+    @contextmanager
+    def listening(self, listener: Callable[[Sample], None]) -> Iterator[None]:
+        """Samples are taken at both ends, so that even a short block has readings."""
+        with self._lock:
+            self._listeners.append(listener)
+        self.take(thorough=True)
+        try:
+            yield
+        finally:
+            self.take(thorough=True)
+            with self._lock:
+                self._listeners.remove(listener)
+
+    @contextmanager
+    def measure(self) -> Iterator[Measurement]:
+        measurement = Measurement()
+        with self.listening(measurement.add):
+            yield measurement
+
+    def take(self, *, thorough: bool = False) -> None:
+        with self._lock:
+            engines = list(self._engines)
+            roots = [pid for engine in engines for pid in engine.process_ids]
+            host = self._host.read(roots, thorough=thorough)
+            gauges = next((engine.gauges for engine in engines if engine.gauges), None)
+            sample = Sample(
+                t=round(self.now(), 4),
+                phase=self._phases[0] if self._phases else "idle",
+                engines=len(engines),
+                gpus=self._read_gpus(),
+                ram_bytes=host.ram_bytes,
+                cpu_s=host.cpu_s,
+                temp_bytes=host.temp_bytes,
+                running=gauges.running if gauges else None,
+                waiting=gauges.waiting if gauges else None,
+                kv_cache=gauges.kv_cache if gauges else None,
+                preemptions=gauges.preemptions if gauges else None,
+            )
+            self.lost_gpu = self.lost_gpu or next((g.uuid for g in sample.gpus if g.lost), None)
+            for listener in self._listeners:
+                try:
+                    listener(sample)
+                except OSError as error:  # A full disk. The run must hear of it, not this thread.
+                    self.failure = error
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(5)
+
+    def _run(self, interval_s: float) -> None:
+        while not self._closing.wait(interval_s - self.now() % interval_s):
+            self.take()
+
+
+class GpuSampler:
+    """What the ``gpu_sampler`` fixture gives a test."""
+
+    def __init__(self, sampler: Sampler, measurement: Measurement) -> None:
+        self._sampler, self._measurement = sampler, measurement
+
+    @property
+    def samples(self) -> list[Sample]:
+        """This test's samples, up to now."""
+        self._sampler.take()
+        return list(self._measurement.samples)
+
+    @property
+    def summary(self) -> Usage:
+        """This test's figures up to now, weighted by time."""
+        self._sampler.take()
+        return self._measurement.summary
+
+    @contextmanager
+    def measure(self) -> Iterator[Measurement]:
+        """Measure a ``with`` block. The result has its own ``samples`` and ``summary``."""
+        with self._sampler.measure() as measurement:
+            yield measurement

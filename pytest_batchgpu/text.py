@@ -1,0 +1,33 @@
+"""Keeps text from users and models inert, and short, wherever it is shown."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+# Control characters, line separators, bidirectional overrides and lone surrogates.
+_ACTIVE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# CI runners obey lines such as "::error::" and "##[group]" in a job's output.
+_CI_COMMAND = re.compile(r"(?m)^(\s*:)(?=:)|(##)(?=\[|vso\[)")
+
+
+def inert(text: str) -> str:
+    """``text`` with everything that a terminal or a CI runner would act on spelled out."""
+    spelled = _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return _CI_COMMAND.sub(lambda found: found[0] + "\\", spelled)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = " ".join(text[: limit * 4].split())
+    return inert(line if len(line) <= limit else line[: limit - 3] + "...")
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    shown = ", ".join(one_line(name, 60) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def did_you_mean(wrong: str, valid: Iterable[str]) -> str:
+    names = sorted(valid)
+    close = difflib.get_close_matches(wrong.lower(), names, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,87 @@
+"""Durations, sizes and shares, as people write them and as reports show them."""
+
+import math
+import re
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SECONDS_IN = {
+    name: seconds
+    for names, seconds in [
+        ("ms msec millisecond milliseconds", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+    ]
+    for name in names.split()
+}
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in "90", "90s", "1h 30m", "2.5 minutes", "01:30:00" or "PT1H30M"."""
+    spelled = text.strip().lower().removeprefix("pt")
+    if re.fullmatch(_NUMBER, spelled):
+        return float(spelled)
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", spelled):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
+    part = rf"{_NUMBER}\s*([a-z]+)[\s,]*"
+    parts = re.findall(part, spelled)
+    if not re.fullmatch(f"(?:{part})+", spelled) or any(u not in _SECONDS_IN for _, u in parts):
+        raise ValueError('write a duration such as "90s", "5m", "1h30m" or "01:30:00"')
+    return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in parts)
+
+
+def parse_size(text: str) -> int:
+    """Bytes in "512", "80 GB" or "24GiB". A bare "24G" is binary, as in Slurm and Docker."""
+    size = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(ib?|b)?|b|bytes?)?", text.strip().lower())
+    if not size:
+        raise ValueError('write a size such as "500MB" or "24GiB"')
+    base = 1000 if size[3] == "b" else 1024
+    power = "kmgt".index(size[2]) + 1 if size[2] else 0
+    return round(float(size[1]) * math.pow(base, power))
+
+
+def parse_share(text: str) -> float:
+    """The fraction in "85%" or "0.85"."""
+    share = re.fullmatch(rf"{_NUMBER}\s*(%?)", text.strip())
+    if not share:
+        raise ValueError('write a share such as 0.85 or "85%"')
+    return float(share[1]) / (100 if share[2] else 1)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "n/a"
+    if math.isinf(seconds):
+        return "infinite"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.2f} h"
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "n/a"
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} TiB"
+
+
+def share(fraction: float | None) -> str:
+    return "n/a" if fraction is None else f"{fraction:.1%}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

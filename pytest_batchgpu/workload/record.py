@@ -1,0 +1,18 @@
+"""One question of a dataset."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Record(Struct, frozen=True):
+    id: str
+    question: str
+    answer: str | None
+    """The gold answer as the dataset has it, if it has one."""
+    where: str = ""
+    """The file and line, for messages."""
+    fields: dict[str, Any] = {}
+    """The dataset's whole row."""
+    body: dict[str, Any] | None = None
+    """The ready-made request, for a record from an OpenAI Batch file."""

@@ -1,0 +1,144 @@
+"""Loads a dataset's records from a file, a folder or the Hugging Face Hub."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.rows import SUFFIXES, Row, as_id, read_rows, suffix_of
+from pytest_batchgpu.settings.schema import Data
+from pytest_batchgpu.text import one_line, some
+from pytest_batchgpu.workload.prompts import question_in
+from pytest_batchgpu.workload.record import Record
+
+ID_FIELDS = ("custom_id", "id")
+PROMPT_FIELDS = ("question", "prompt", "problem", "input", "text")
+ANSWER_FIELDS = ("answer", "target", "gold", "expected")
+
+
+def load_records(dataset: str, data: Data) -> list[Record]:
+    records = list(read_records(dataset, data))
+    if not records:
+        raise InputError(f"The dataset {dataset} is empty. Give it at least one record.")
+    return records
+
+
+def read_records(dataset: str, data: Data) -> Iterator[Record]:
+    """The first row decides which fields there are; every other row must have them too."""
+    rows = _rows(dataset, data)
+    first = next(rows, None)
+    if first is None:
+        return
+    is_batch = data.prompt_field is None and isinstance(first.get("body"), dict)
+    id_field = _field(first, data.id_field, ID_FIELDS)
+    answer_field = _field(first, data.answer_field, ANSWER_FIELDS)
+    prompt_field = "body" if is_batch else _field(first, data.prompt_field, PROMPT_FIELDS)
+    if prompt_field is None:
+        raise InputError(
+            f"{first.where}: none of the fields {some(list(first.fields), 12)} is known as a"
+            " prompt. Name the right one in data.prompt_field."
+        )
+
+    seen: dict[str, str] = {}
+    for position, row in enumerate(itertools.chain([first], rows)):
+        id_ = as_id(_required(row, id_field, "id")) if id_field else str(position)
+        if id_ is None:
+            raise InputError(f"{row.where}: the id must be a string or a number. Correct it.")
+        if id_ in seen:
+            raise InputError(
+                f"{row.where}: the id {one_line(id_)!r} is repeated from {seen[id_]}."
+                " Give each record its own id."
+            )
+        seen[id_] = row.where
+        if answer_field is None and data.answer_field is None and row.name_of(ANSWER_FIELDS):
+            raise InputError(
+                f"{first.where}: the answer field is missing, though later records have it. Add it."
+            )
+        answer = _text(_required(row, answer_field, "answer")) if answer_field else None
+        prompt = _required(row, prompt_field, "prompt")
+        body = _body(row, prompt) if is_batch or isinstance(prompt, list) else None
+        question = _text(prompt) if body is None else question_in(body)
+        yield Record(id_, question, answer, row.where, row.fields, body)
+
+
+def _field(row: Row, configured: str | None, usual: Iterable[str]) -> str | None:
+    """An empty setting says that there is no such field."""
+    return row.name_of(usual) if configured is None else configured or None
+
+
+def _required(row: Row, name: str, role: str) -> Any:
+    value = row.get(name)
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise InputError(
+            f"{row.where}: the {role} field {name!r} is missing or empty (the row has"
+            f" {some(list(row.fields), 12)}). Fill it in, or set data.{role}_field."
+        )
+    return value
+
+
+def _body(row: Row, prompt: Any) -> dict[str, Any]:
+    body = {"messages": prompt} if isinstance(prompt, list) else prompt
+    if not isinstance(body, dict) or not question_in(body):
+        raise InputError(f"{row.where}: the request has no messages or prompt with text. Add one.")
+    return body
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
+
+
+def _rows(dataset: str, data: Data) -> Iterator[Row]:
+    path = Path(dataset).expanduser()
+    columns = [data.prompt_field] if data.prompt_field else PROMPT_FIELDS
+    if dataset == "gsm8k":
+        yield from _hub_rows("openai/gsm8k", data.config or "main", data.split)
+    elif path.is_dir():
+        for file in _files_of_split(path, data.split):
+            yield from read_rows(file, columns)
+    elif path.exists() or suffix_of(path) in SUFFIXES or dataset.startswith((".", "/", "~")):
+        yield from read_rows(path, columns)
+    else:
+        yield from _hub_rows(dataset, data.config, data.split)
+
+
+def _files_of_split(folder: Path, split: str | None) -> list[Path]:
+    """The files named after the split; by default "test", or all if none is named so."""
+    names = {
+        path: str(path.relative_to(folder)).lower()
+        for path in sorted(folder.rglob("*"))
+        if suffix_of(path) in SUFFIXES and "/." not in f"/{path.relative_to(folder)}"
+    }
+    wanted = (split or "test").lower()
+    chosen = [path for path, name in names.items() if f"/{wanted}" in f"/{name}"]
+    if not (chosen or split):
+        chosen = list(names)
+    if not chosen:
+        raise InputError(
+            f"The folder {folder} has no {split or 'JSONL, JSON, CSV or Parquet'} files."
+            " Name a dataset file instead."
+        )
+    return chosen
+
+
+def _hub_rows(name: str, config: str | None, split: str | None) -> Iterator[Row]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(name, config)
+        split = split or (next(iter(splits)) if len(splits) == 1 else "test")
+        if split not in splits:
+            raise LookupError(f"it has the splits {some(list(splits))}; set data.split to one")
+    except Exception as error:  # datasets lets through whatever its HTTP and file layers raise.
+        raise InputError(
+            f"Cannot load the dataset {name}, which is no file or folder here, from the Hub:"
+            f" {one_line(str(error), 300).rstrip('.')}. Check the name and the network, or pass"
+            " --gpu-dataset=FILE, or --gpu-dataset=practice, which needs no download."
+        ) from None
+    for number, fields in enumerate(splits[split], 1):
+        yield Row(f"{name}, row {number}", fields)

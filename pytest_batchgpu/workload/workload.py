@@ -1,0 +1,121 @@
+"""A run's records in their seeded order, with the prompts and the scorer that go with them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.text import one_line
+from pytest_batchgpu.workload.practice import practice_examples, practice_records
+from pytest_batchgpu.workload.prompts import GSM8K_TEMPLATE, Prompter
+from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.scorers import Score, Scorer, make_scorer
+from pytest_batchgpu.workload.sources import load_records
+
+DEFAULT_SHOTS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    records: Sequence[Record]
+    """Shuffled once by the seed. Every sample is a prefix of this order."""
+    prompter: Prompter
+    scorer: Scorer
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self.records)
+
+    @property
+    def has_gold(self) -> bool:
+        return self.records[0].answer is not None
+
+    def request(self, record: Record) -> dict[str, object]:
+        """The record's whole request, which ``generate`` takes as a prompt."""
+        return self.prompter.body(record)
+
+    def score(self, output: str, record: Record) -> Score:
+        return self.scorer.score(output, record)
+
+    def expected(self, record: Record) -> str | None:
+        return None if record.answer is None else self.scorer.gold(record.answer)
+
+
+def load_workload(settings: Settings) -> Workload:
+    """Read and check everything, so that a bad record is found before any engine starts."""
+    if settings.dataset == "practice":
+        wanted = [settings.job.records or 0, settings.study.records or 0]
+        records = practice_records(
+            max(*wanted, *(s.records for s in settings.stage)), settings.seed
+        )
+    else:
+        records = load_records(settings.dataset, settings.data)
+        # Sorting by a hash gives the same order in every version of Python and numpy.
+        records.sort(key=lambda record: digest([settings.seed, record.id]))
+    default = "exact" if records[0].answer is None else "numeric"
+    scorer = make_scorer(settings.scorer or default, settings.scoring)
+    prompter = _prompter(settings, records)
+    for record in records:
+        prompter.render(record)
+        if record.answer is not None and scorer.gold(record.answer) is None:
+            raise InputError(
+                f"{record.where}: the {settings.scorer or default} scorer cannot use the answer"
+                f' {one_line(record.answer, 60)!r}. Correct it, or set scorer = "exact".'
+            )
+    return Workload(records, prompter, scorer)
+
+
+def digest(values: Iterable[object]) -> str:
+    hashed = hashlib.sha256()
+    for value in values:
+        hashed.update(msgspec.json.encode(value, order="sorted") + b"\n")
+    return hashed.hexdigest()[:16]
+
+
+def _prompter(settings: Settings, records: Sequence[Record]) -> Prompter:
+    prompt = settings.prompt
+    if records[0].body is not None and prompt != type(prompt)():
+        raise InputError(
+            f"{settings.dataset} holds whole requests, which are sent as they are."
+            " Remove the [prompt] settings."
+        )
+    examples = _examples(settings, records)
+    # Worked examples show the format. Without them, GSM8K-style questions have to ask for it.
+    asks_for_format = not examples and "####" in (records[0].answer or "")
+    template = prompt.template or (GSM8K_TEMPLATE if asks_for_format else "{question}")
+    prompter = Prompter(
+        template, prompt.system, examples, prompt.chat, settings.max_tokens, settings.sampling
+    )
+    if prompter.render(records[0]) == template and template != records[0].question:
+        raise InputError("prompt.template leaves out the record. Put {question} in it.")
+    return prompter
+
+
+def _examples(settings: Settings, scored: Sequence[Record]) -> list[Record]:
+    prompt = settings.prompt
+    if prompt.examples:
+        pool = load_records(prompt.examples, settings.data)
+    elif settings.dataset == "practice":
+        pool = practice_examples()
+    elif prompt.shots:
+        raise InputError("prompt.shots needs prompt.examples: name a file of worked examples.")
+    else:
+        return []
+    shots = min(DEFAULT_SHOTS, len(pool)) if prompt.shots is None else prompt.shots
+    if shots > len(pool):
+        raise InputError(f"prompt.shots is {shots}, but there are {len(pool)} examples. Lower it.")
+    questions = {" ".join(record.question.lower().split()): record for record in scored}
+    for example in pool[:shots]:
+        if example.answer is None:
+            raise InputError(f"{example.where}: a worked example needs an answer. Add one.")
+        if twin := questions.get(" ".join(example.question.lower().split())):
+            raise InputError(
+                f"{example.where}: this worked example is also scored, at {twin.where}."
+                " Take examples from other questions, such as the training split."
+            )
+    return pool[:shots]
