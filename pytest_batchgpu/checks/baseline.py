@@ -91,7 +91,8 @@ def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) 
     if not {shape[:2] for shape in shapes} & {shape[:2] for shape in theirs}:
         sizes = ", ".join(f"{records} records at batch {size}" for records, size, _ in theirs)
         raise InputError(
-            f"{refusal}: they have no stage in common. {old.name} has {sizes or 'no finished stage'}."
+            f"{refusal}: they have no stage in common."
+            f" {old.name} has {sizes or 'no finished stage'}."
             " Run the same plan."
         )
     if not set(shapes) & set(theirs):

@@ -103,7 +103,10 @@ def _never_tested(run: Run) -> Iterator[str]:
     if run.has_gold and not gates.min_accuracy:
         yield "No accuracy floor is set, so only a broken engine fails. Set gates.min_accuracy."
     if not any(stage.rehearse for stage in asked):
-        yield "No rehearsal stage ran: long inputs, the remainder and your own job's resume are untested."
+        yield (
+            "No rehearsal stage ran: long inputs,"
+            " the remainder and your own job's resume are untested."
+        )
     if gates.max_drift is not None and not any(stage.soak_s for stage in asked):
         yield "No stage with a soak ran, so gates.max_drift was not checked."
     yield "No window is set, so nothing says that the batch fits one. Add a [window] table."
@@ -115,4 +118,7 @@ def _never_tested(run: Run) -> Iterator[str]:
             )
     steps = [step for stage in run.stages for step in stage.steps]
     if not all(step.cache_reset for step in steps[1:]):
-        yield "The server's prefix cache could not be reset, so repeated prompts may flatter its speed."
+        yield (
+            "The server's prefix cache could not be reset,"
+            " so repeated prompts may flatter its speed."
+        )

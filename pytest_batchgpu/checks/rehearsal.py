@@ -54,7 +54,8 @@ def remainder(stage: StageEvidence) -> Verdict:
         True,
         f"With the longest of {total} records last, the last 5% took"
         f" {units.duration(timeline.last_share_s(step, 0.05))}, the last 1%"
-        f" {units.duration(timeline.last_share_s(step, 0.01))}, and draining {units.duration(drain)}.",
+        f" {units.duration(timeline.last_share_s(step, 0.01))},"
+        f" and draining {units.duration(drain)}.",
         observed=drain,
         samples=total,
     )

@@ -95,7 +95,8 @@ def faults_of(trial: Trial, max_redone: int | None, *, first: bool = False) -> l
         late = stop.restarted_s is not None and stop.finished >= trial.records / 2
         if first and late and stop.redone >= stop.finished:
             faults.append(
-                f"It kept no finished work: {stop.finished:,} of {trial.records:,} records were done"
+                "It kept no finished work:"
+                f" {stop.finished:,} of {trial.records:,} records were done"
                 " at the stop, and it did them all again, so it has not resumed. If it only saves"
                 " at longer intervals, raise job.records."
             )

@@ -11,7 +11,6 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from typing import cast
 from urllib.parse import unquote, urlsplit
 
 import httptools
@@ -163,7 +162,7 @@ class Client:
         )
         try:
             if not transport.is_closing():
-                cast(asyncio.Transport, transport).write(endpoint.request(path, body))
+                transport.write(endpoint.request(path, body))
             await response.done
         finally:
             timer.cancel()

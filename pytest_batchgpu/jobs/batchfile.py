@@ -69,7 +69,7 @@ class BatchInput:
             if id_ is None or not isinstance(body, dict):
                 raise InputError(
                     f"{row.where}: a request needs a custom_id and a body, as in"
-                    ' {"custom_id": "1", "url": "/v1/chat/completions", "body": {"messages": [...]}}.'
+                    ' {"custom_id": "1", "body": {"messages": [...]}}.'
                 )
             if path is not None and not (str(path).startswith("/v1/") and ".." not in path):
                 raise InputError(

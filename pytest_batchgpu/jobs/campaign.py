@@ -42,8 +42,10 @@ class Campaign:
         # Late, so that a job which saves anything has saved something. A watched output can be
         # well ahead of what we have seen of it, so there the stop comes earlier.
         nth = math.ceil(self._records * (0.9 if self._replayed else 0.6))
-        failing = late = (Stop("kill", "after", max(1, min(nth, self._records - 1)), self._torn),)
-        broken = self._fails(late)
+        failing: Schedule = (
+            Stop("kill", "after", max(1, min(nth, self._records - 1)), self._torn),
+        )
+        broken = self._fails(failing)
         if (broken or self._replayed) and self._fails(()):
             return  # It fails with no stop at all.
         if not broken:
@@ -91,7 +93,7 @@ class Campaign:
         shrink(failing, fails, self._seed)
 
     def _fails(self, schedule: Schedule) -> bool:
-        """Each schedule runs once, so a race in the job cannot make the search contradict itself."""
+        """Each schedule runs once, so a race in the job cannot confuse the search."""
         if schedule not in self._known:
             done = len(self._evidence.trials)
             self._on_trial(done, max(done + 1, 1 + self._replayed + (self._count or 0)))

@@ -57,7 +57,7 @@ class Journal:
         return len(self.states) - self.done - self.failed
 
     def write(self, request: Request, reply: Reply, error: str | None) -> None:
-        """Hand one row to the kernel, so that it outlives the process. ``sync`` makes it durable."""
+        """The row outlives the process at once. ``sync`` makes it outlive the machine."""
         name = f"{_TAG}_{self._batch.digest}_{request.position}"
         try:
             body: object = msgspec.Raw(msgspec.json.format(reply.body, indent=-1))

@@ -51,7 +51,7 @@ class Runner:
         redact: Callable[[str], str],
         stopping: asyncio.Event,
     ) -> None:
-        """Once ``stopping`` is set, no record is taken, and those in flight get the grace period."""
+        """Once ``stopping`` is set, records in flight get the grace period, and no more begin."""
         self._engine, self._batch, self._journal, self._policy = engine, batch, journal, policy
         self._redact = redact
         self._stopping = stopping

@@ -123,7 +123,10 @@ class TrialRun:
             loading = self._watch and progress.first_move_at is None
             setting = "start_timeout" if loading else "stall_timeout"
             if time.monotonic() - progress.moved_at > (limit := getattr(job.settings, setting)):
-                return f"It made no progress for {units.duration(limit)} ({setting}).{child.log_tail(6)}"
+                return (
+                    f"It made no progress for {units.duration(limit)}"
+                    f" ({setting}).{child.log_tail(6)}"
+                )
             await asyncio.sleep(_POLL_S)
 
     async def _apply(self, stop: Stop, child: Child) -> bool:

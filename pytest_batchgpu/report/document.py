@@ -84,8 +84,9 @@ def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str]
         resume={stage.number: stage.resume for stage in run.stages if stage.resume},
         reuse=dict(_study(StageEvidence(run, run.through))),
         fingerprint=run.fingerprint,
-        changed_since_baseline=run.baseline
-        and run.fingerprint.changes_since(run.baseline.fingerprint),
+        changed_since_baseline=run.fingerprint.changes_since(run.baseline.fingerprint)
+        if run.baseline
+        else None,
         overrides=list(overrides),
         notes=run.notes,
     )

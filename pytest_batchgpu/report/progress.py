@@ -48,7 +48,8 @@ class ProgressMeter:
         if not self._unit:
             return f"{self._label}: {units.duration(seconds)}"
         rate = (self._done - self._done_at_first) / max(seconds, 1e-9)
-        line = f"{self._label}: {self._done:,}{f'/{self._total:,}' if self._total else ''} {self._unit}"
+        of_total = f"/{self._total:,}" if self._total else ""
+        line = f"{self._label}: {self._done:,}{of_total} {self._unit}"
         if rate:
             line += f", {units.number(rate)}/s"
         if rate and self._total:

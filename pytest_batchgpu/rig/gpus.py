@@ -89,6 +89,7 @@ class GpuClaim:
                 note(f"Waiting for another run to release {gpu.name} ({gpu.uuid}).")
                 told = True
         raise EngineError(
-            f"Another run still holds {gpu.uuid} after {units.duration(self._settings.start_timeout)}."
+            f"Another run still holds {gpu.uuid} after"
+            f" {units.duration(self._settings.start_timeout)}."
             " Raise start_timeout, or choose another GPU with CUDA_VISIBLE_DEVICES."
         )

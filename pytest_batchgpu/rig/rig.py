@@ -44,7 +44,7 @@ class Rig:
         self.loop = Loop(self.heartbeat)
 
     def warm(self, settings: Settings) -> EngineHandle:
-        """The engine that tests share. It is started again if it died or other settings are asked."""
+        """The engine that tests share. Started again if it died, or has other settings."""
         settings = resolve(settings, self.nvml.info)
         if self._warm and not (self._warm.settings == settings and self._warm.alive):
             self.park()
@@ -89,7 +89,8 @@ class Rig:
             raise self.sampler.failure
         if self.deadline and time.monotonic() > self.deadline:
             raise OutOfTime(
-                f"The run overstayed its time_budget of {units.duration(self.settings.time_budget)}."
+                "The run overstayed its time_budget of"
+                f" {units.duration(self.settings.time_budget)}."
             )
 
     def close(self) -> None:

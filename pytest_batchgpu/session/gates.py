@@ -55,7 +55,7 @@ class GateItems:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
-        """Sort last of all, whatever another plugin shuffled: each stage builds on the one before."""
+        """Sort after any plugin that shuffles: each stage builds on the one before."""
         gates = sum(map(bool, map(stage_of, items)))
         yield
         order = {name: place for place, name in enumerate(GATES)}
@@ -85,7 +85,9 @@ class GateItems:
         if not stage or (report.passed and report.when != "call") or (earlier and earlier.failed):
             return report
         verdict = item.stash.get(VERDICT, None)
-        if (report.failed and not (verdict and verdict.failed)) or (verdict is None and not is_built_in(item)):
+        if (report.failed and not (verdict and verdict.failed)) or (
+            verdict is None and not is_built_in(item)
+        ):
             verdict = self._from_outcome(item, report, call)
         if verdict is not None:  # A built-in gate that another plugin skipped stays unjudged.
             self._verdicts[item.nodeid] = verdict

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pytest_batchgpu.workload.filler import filler
 from pytest_batchgpu.workload.record import Record
 
-_NAMES = ["Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana", "Ivan", "Jo", "Kai", "Lena", "Max", "Nia", "Omar", "Pia", "Raj", "Sara"]
-_THINGS = ["apples", "books", "coins", "eggs", "kites", "marbles", "pens", "plums", "shells", "stamps", "stones", "toys"]
+_NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana", "Kai", "Lena", "Max", "Omar")
+_THINGS = ("apples", "books", "coins", "eggs", "kites", "marbles", "pens", "stamps", "toys")
 _STORIES = [
     ("+", "{name} has {a} {things} and buys {b} more. How many {things} does {name} have?"),
     ("+", "{name} has {a} {things} and finds {b} more. How many {things} does {name} have?"),

@@ -1,0 +1,266 @@
+"""An OpenAI-compatible server with a known pace and scripted faults. Run it by path.
+
+It solves the practice problems, or replays saved outputs for GSM8K.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aiohttp import web
+
+
+@dataclass
+class Script:
+    models: list = field(default_factory=lambda: ["fake-model"])
+    like_vllm: bool = True
+    """It has /metrics, and takes cache_salt."""
+    context: int | None = 2048
+    key: str | None = None
+    replay: list | None = None
+    """The files of questions and of outputs."""
+    answer: str | None = None
+    """One text for every request."""
+    delay: float = 0.05
+    per_char: float = 0.0
+    """Seconds for each character of the question."""
+    slots: int = 100_000
+    """Requests above this many wait in a queue."""
+    wrong_share: float = 0.0
+    mix_above: int | None = None
+    """With more than this in flight, a request gets the answer to the one before."""
+    cut_above: int | None = None
+    terse_above: int | None = None
+    wrong_beyond_chars: int | None = None
+    refuse_beyond_chars: int | None = None
+    slow_every: int | None = None
+    fail_every: int | None = None
+    fail_status: int = 500
+    fail_containing: str | None = None
+    fail_first: int = 0
+    retry_after: str | None = None
+    stall_after: int | None = None
+    die_after: int | None = None
+    slowdown: float = 0.0
+    """Seconds added to every delay for each request so far."""
+    start_delay: float = 0.0
+    stubborn: bool = False
+    """It ignores SIGTERM, and so does a child of it that leaves the process group."""
+    pid_file: str | None = None
+    temp_bytes: int = 0
+    leak_bytes: int = 0
+    """RAM kept for each request."""
+    gpu_script: str | None = None
+    """The NVML stand-in's script: a line is added to it for each of ``gpu_lines``."""
+    gpu_lines: dict = field(default_factory=dict)
+
+
+class Server:
+    def __init__(self, script):
+        self.script = script
+        self.count = self.in_flight = self.running = self.peak = 0
+        self.slots = asyncio.Semaphore(script.slots)
+        self.previous = "#### -1"
+        self.leaked = []
+        self.seen = collections.Counter()
+        self.requests = collections.deque(maxlen=5000)
+        self.replies = {}
+        if script.replay:
+            questions, outputs = (
+                [json.loads(line) for line in Path(name).open(encoding="utf-8")]
+                for name in script.replay
+            )
+            self.replies = {questions[row["index"]]["question"]: row["output"] for row in outputs}
+
+    def solve(self, question):
+        script = self.script
+        if script.answer is not None:
+            return script.answer
+        for part in question.split("\n\n") if self.replies else ():
+            if part in self.replies:
+                return self.replies[part]
+        found = re.search(r"(\w+) has (\d+) (\w+) and (\w+) (\d+)", question)
+        if not found:
+            return f"I heard {question[-200:]}"
+        a, b = int(found[2]), int(found[5])
+        result = a + b if found[4] in ("buys", "finds") else a - b
+        unlucky = zlib.crc32(found[0].encode()) % 1000 < script.wrong_share * 1000
+        lost = script.wrong_beyond_chars and len(question) > script.wrong_beyond_chars
+        result += 100 * bool(unlucky or lost)
+        return f"{found[0]}, so there are {result}.\n#### {result}"
+
+    def refusal(self, request, question, number):
+        script = self.script
+        if script.key and request.headers.get("Authorization") != f"Bearer {script.key}":
+            return 401, f"bad key {request.headers.get('Authorization')}"
+        longest = script.refuse_beyond_chars or 4 * (script.context or 10**9)
+        if len(question) > longest:
+            return 400, "the prompt is longer than the context"
+        if (
+            (script.fail_every and number % script.fail_every == 0)
+            or (script.fail_containing and script.fail_containing in question)
+            or number <= script.fail_first
+        ):
+            return (
+                script.fail_status,
+                f"scripted fault; you sent {request.headers.get('Authorization')}",
+            )
+        return None
+
+    async def complete(self, request):
+        script, body = self.script, await request.json()
+        chat = "messages" in body
+        question = (
+            body["messages"][-1]["content"] if chat else body["prompt"].rpartition("Question:")[2]
+        )
+        self.count = number = self.count + 1
+        self.requests.append(body | {"at": time.monotonic()})
+        if script.pid_file is None:
+            self.seen[zlib.crc32(f"{body.get('cache_salt')}{question}".encode())] += 1
+        if "cache_salt" in body and not script.like_vllm:
+            return web.json_response({"error": {"message": "unknown field cache_salt"}}, status=400)
+        if refusal := self.refusal(request, question, number):
+            headers = {"Retry-After": script.retry_after} if script.retry_after else {}
+            return web.json_response(
+                {"error": {"message": refusal[1]}}, status=refusal[0], headers=headers
+            )
+        self.tell_gpu(str(number))
+        if script.die_after and number > script.die_after:
+            print("torch.OutOfMemoryError: CUDA out of memory", flush=True)
+            os._exit(1)
+        self.leaked.append(b"x" * script.leak_bytes) if script.leak_bytes else None
+        crowd = await self.work(number, question)
+        text, finish = self.solve(question), "stop"
+        if script.mix_above and crowd > script.mix_above:
+            text, self.previous = self.previous, text
+        if script.cut_above and crowd > script.cut_above:
+            finish = "length"
+        if script.terse_above and crowd > script.terse_above:
+            text = text.rpartition("\n")[2]
+        usage = {"prompt_tokens": len(question) // 4 + 1, "completion_tokens": len(text) // 4 + 1}
+        return await self.respond(request, body, text, finish, usage)
+
+    async def work(self, number, question):
+        script = self.script
+        self.in_flight += 1
+        crowd, self.peak = self.in_flight, max(self.peak, self.in_flight)
+        try:
+            async with self.slots:
+                self.running += 1
+                slow = 2.5 if script.slow_every and number % script.slow_every == 0 else 0
+                stall = 3600 if script.stall_after and number > script.stall_after else 0
+                pause = script.delay + script.per_char * len(question) + script.slowdown * number
+                try:
+                    await asyncio.sleep(pause + slow + stall)
+                finally:
+                    self.running -= 1
+            return max(crowd, self.in_flight)
+        finally:
+            self.in_flight -= 1
+
+    async def respond(self, request, body, text, finish, usage):
+        def choice(key, words, reason):
+            said = (
+                {key: {"role": "assistant", "content": words}}
+                if "messages" in body
+                else {"text": words}
+            )
+            return {"index": 0, "finish_reason": reason, **said}
+
+        if not body.get("stream"):
+            whole = {"object": "chat.completion", "choices": [choice("message", text, finish)]}
+            return web.json_response(whole | {"usage": usage})
+        chunks = [
+            {"choices": [choice("delta", text[:5], None)]},
+            {"choices": [choice("delta", text[5:], finish)]},
+            {"choices": [], "usage": usage},
+        ]
+        events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+        return web.Response(text=events, content_type="text/event-stream")
+
+    async def models(self, request):
+        script = self.script
+        if script.key and request.headers.get("Authorization") != f"Bearer {script.key}":
+            return web.Response(status=401)
+        return web.json_response(
+            {"data": [{"id": name, "max_model_len": script.context} for name in script.models]}
+        )
+
+    async def metrics(self, _request):
+        if not self.script.like_vllm:
+            return web.Response(status=404)
+        return web.Response(
+            text=f'vllm:num_requests_running{{engine="0"}} {self.running}.0\n'
+            f'vllm:num_requests_waiting{{engine="0"}} {self.in_flight - self.running}.0\n'
+            f'vllm:kv_cache_usage_perc{{engine="0"}} {self.running / 100}\n'
+            f'vllm:num_preemptions_total{{engine="0"}} {self.count // 10}.0\n'
+        )
+
+    async def stats(self, _request):
+        repeats = sum(self.seen.values()) - len(self.seen)
+        return web.json_response(
+            {
+                "count": self.count,
+                "peak": self.peak,
+                "cache_hits": repeats,
+                "requests": list(self.requests),
+            }
+        )
+
+    def tell_gpu(self, event):
+        if line := self.script.gpu_lines.get(event):
+            with Path(self.script.gpu_script).open("a") as file:
+                file.write(line + "\n")
+
+
+async def serve(script, port):
+    server, pids = Server(script), [os.getpid()]
+    stopping = asyncio.Event()
+    if script.stubborn:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        pids.append(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+    else:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    if script.pid_file:
+        with Path(script.pid_file).open("a") as file:
+            file.write("".join(f"{pid}\n" for pid in pids))
+    if script.temp_bytes:
+        Path(os.environ["TMPDIR"], "spill").write_bytes(bytes(script.temp_bytes))
+    server.tell_gpu("start")
+    await asyncio.sleep(script.start_delay)
+    app = web.Application(client_max_size=2**26)
+    app.router.add_post("/v1/chat/completions", server.complete)
+    app.router.add_post("/v1/completions", server.complete)
+    app.router.add_get("/v1/models", server.models)
+    app.router.add_get("/metrics", server.metrics)
+    app.router.add_get("/stats", server.stats)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    listener = socket.create_server(("127.0.0.1", port))
+    await web.SockSite(runner, listener, backlog=8192).start()
+    print(listener.getsockname()[1], flush=True)
+    await stopping.wait()
+    server.tell_gpu("stop")
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("port", type=int)
+    parser.add_argument("script", type=json.loads)
+    arguments, _ = parser.parse_known_args()
+    print(*sys.argv, file=sys.stderr)
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(serve(Script(**arguments.script), arguments.port))

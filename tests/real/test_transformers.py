@@ -1,0 +1,52 @@
+"""A real small model, on the CPU."""
+
+import pytest
+
+from tests.support import MODEL
+
+pytestmark = pytest.mark.model
+
+ENGINE_TEST = """
+def test_generate(warm_engine):
+    question = "What is the capital of France?"
+    plain, overlong, stopped, cut, unsupported = warm_engine.generate(
+        [
+            question,
+            "and so on " * 500,
+            {"prompt": "1, 2, 3, 4,", "stop": ["7"]},
+            {"prompt": "1, 2, 3, 4,", "max_tokens": 2},
+            {"prompt": "Hello", "logit_bias": {"1": 5}},
+        ]
+    )
+    assert "Paris" in plain.text
+    assert 0 < plain.ttft_s < plain.latency_s
+    assert "the context holds 256" in overlong.error
+    assert (stopped.text.strip(), stopped.finish_reason) == ("5, 6,", "stop")
+    assert (cut.output_tokens, cut.finish_reason) == (2, "length")
+    assert cut.latency_s < plain.latency_s
+    assert "logit_bias" in unsupported.error
+    assert warm_engine.generate([question])[0].text == plain.text
+"""
+
+
+def test_with_nothing_configured_the_demo_runs_and_says_so(project, nvml):
+    nvml.absent()
+    run = project.pytest("--gpu-stage=3", "--gpu-out=run").expect(0)
+    lines = run.output.splitlines()
+    assert "DEMO" in lines[0]
+    assert "DEMO" in lines[-1]
+    assert run.report["verdict"] == "demo"
+    assert run.gate("batch_size", 3)["verdict"] == run.gate("resume", 3)["verdict"] == "pass"
+    project.batchgpu("compare", "run", "run").expect(4, "is the demo")
+
+
+def test_each_record_of_a_batch_has_its_own_result(project):
+    arguments = {"max_model_len": 256, "device": "cpu"}
+    project.configure(engine="transformers", model=MODEL, max_tokens=20, engine_args=arguments)
+    project.write("test_engine.py", ENGINE_TEST)
+    project.pytest().expect(0, "1 passed")
+
+
+def test_a_model_that_is_not_there_fails_with_the_cause(project):
+    (project.path / "empty").mkdir()
+    project.gate(engine="transformers", model="empty").expect(1, "did not start", "Error")

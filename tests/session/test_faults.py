@@ -1,0 +1,90 @@
+"""Engines that die, stall or never start, and runs that are cut short."""
+
+import signal
+import socket
+import sys
+
+import pytest
+
+from tests.support import is_running, pids_in, server_command, stages, wait_until
+
+
+def test_an_engine_that_dies_fails_its_stage_with_the_end_of_its_log(project):
+    run = project.gate(engine_command=server_command(die_after=30))
+    run.expect(1, "The engine died", "CUDA out of memory", "Stage 1 (batch 4) is the largest")
+    assert sum(record["stage"] == 1 for record in run.records) == 20
+    assert all(g["verdict"] == "fail" for g in run.report["gates"] if g["stage"] == 2)
+
+
+def test_a_failed_start_shows_the_cause_even_far_up_the_log(project):
+    noisy = "print('ValueError: no such model'); print('noise\\n' * 50); exit(3)"
+    run = project.gate(engine_command=[sys.executable, "-c", noisy, "{port}"])
+    run.expect(1, "did not start: it exited with status 3", "ValueError: no such model")
+    assert run.report["verdict"] == "fail"
+
+
+def test_a_start_that_hangs_is_ended(project):
+    pids = project.path / "pids"
+    command = server_command(start_delay=600, pid_file=pids, stubborn=True)
+    project.gate(engine_command=command, start_timeout="3s").expect(1, "raise start_timeout")
+    assert not any(map(is_running, pids_in(pids)))
+
+
+def test_a_stall_fails_the_stage(project, serve):
+    run = project.gate(url=serve(stall_after=30).url, stall_timeout="1s").expect(1, "stalled")
+    assert run.gate("errors", 1)["verdict"] == "pass"
+    assert ("errors", 2) in run.failed
+
+
+def test_a_run_that_overstays_its_budget_fails(project, serve):
+    run = project.gate(url=serve(delay=0.5).url, time_budget="2s", stage=stages((400, 2)))
+    assert run.expect(1, "time_budget").report["verdict"] == "fail"
+
+
+def test_an_unreachable_url_is_a_clear_failure(project):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        project.gate(url=url).expect(1, f"Cannot reach {url}/v1", "Connection refused")
+
+
+@pytest.mark.parametrize("moment", ["starting", "running"])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name
+)
+def test_an_ended_run_leaves_no_process_and_no_pass(project, ending, moment):
+    pids, records = project.path / "pids", project.path / "run" / "records.jsonl"
+    script = {"start_delay": 600} if moment == "starting" else {"stall_after": 30}
+    project.configure(engine_command=server_command(pid_file=pids, stubborn=True, **script))
+    process = project.start("pytest", "--gpu-stage=2", "--gpu-out=run")
+    wait_until(lambda: pids_in(pids))
+    if moment == "running":
+        wait_until(lambda: records.read_text().count("\n") == 28)
+    process.send_signal(ending)
+    run = project.finish(process)
+
+    wait_until(lambda: not any(map(is_running, pids_in(pids))))
+    assert run.status != 0
+    assert run.report["verdict"] == "fail"
+    assert len(run.records) == (28 if moment == "running" else 0)
+    assert (run.folder / "summary.md").exists() == (ending != signal.SIGKILL)
+    project.batchgpu("report", "run").expect(1, "FAIL")
+
+
+def test_keys_are_used_and_never_written(project, serve):
+    key = "sk-very-secret-key"
+    server = serve(key=key, fail_every=9)  # Its error messages repeat the key.
+    project.gate(url=server.url).expect(1, "OPENAI_API_KEY")
+    run = project.gate("--junitxml=run/junit.xml", url=server.url, env={"OPENAI_API_KEY": key})
+    run.expect(1, "you sent Bearer ***")
+    assert run.report["stages"][0]["correct"] == 18
+    assert key not in run.output + "".join(file.read_text() for file in run.folder.iterdir())
+
+
+@pytest.mark.parametrize("place", ["url", "command"])
+def test_passwords_in_settings_are_never_written(project, serve, place):
+    settings = {"engine_command": [*server_command(), "--api-key", "hunter2hunter2"]}
+    if place == "url":
+        settings = {"url": serve().url.replace("//", "//ada:hunter2hunter2@")}
+    run = project.gate(**settings).expect(0)
+    assert "hunter2" not in run.output + "".join(file.read_text() for file in run.folder.iterdir())

@@ -1,0 +1,126 @@
+"""The plugin among pytest's own options and other plugins."""
+
+import pytest
+
+from tests.support import server_command
+
+USER_GATE = """
+import pytest
+
+@pytest.mark.gpu_gate
+def test_small_batches(stage_evidence):
+    assert stage_evidence.main.batch_size < 10, "too large for my taste"
+"""
+
+
+def test_the_users_own_tests_do_not_run(project, serve):
+    project.write("tests/test_mine.py", "raise SystemExit('collected')")
+    project.write("pytest.ini", "[pytest]\ntestpaths = tests\npython_functions = check_*\n")
+    project.gate("-v", url=serve().url).expect(
+        0, "batchgpu/test_accuracy.py::test_accuracy[stage2]"
+    )
+
+
+def test_collect_only_shows_the_steps_and_starts_nothing(project):
+    pids = project.path / "pids"
+    run = project.gate("--collect-only", engine_command=server_command(pid_file=pids), stage=None)
+    run.expect(
+        0,
+        "bridge: 50 records at batch 50",
+        "reference: 819 records at batch 50",
+        "test_resume[stage3]",
+    )
+    assert not pids.exists()
+    assert not run.folder.exists()
+
+
+@pytest.mark.parametrize(
+    "narrowing",
+    [
+        ["-k", "not latency"],
+        ["--deselect", "batchgpu/test_latency.py::test_latency[stage2]"],
+        ["batchgpu/test_accuracy.py::test_accuracy[stage2]"],
+        ["--lf"],
+    ],
+    ids=["-k", "--deselect", "pasted id", "--lf"],
+)
+def test_a_narrowed_run_is_partial_and_fails_in_ci(project, serve, narrowing):
+    url = serve().url
+    assert project.gate(*narrowing, url=url).expect(0).report["verdict"] == "partial"
+    project.batchgpu("report", "run").expect(0, "PARTIAL")
+    project.gate(url=url, baseline="run", out="next").expect(4, "partial run")
+    project.gate(*narrowing, url=url, env={"CI": "true"}).expect(1, "allow_partial")
+
+
+def test_ci_can_allow_a_partial_run(project, serve):
+    run = project.gate("-k", "stage1", url=serve().url, allow_partial=True, env={"CI": "1"})
+    assert run.expect(0).report["verdict"] == "partial"
+
+
+def test_gates_that_a_conftest_skips_are_not_a_pass(project, serve):
+    hook = "def pytest_collection_modifyitems(items):\n    for i in items: i.add_marker('skip')\n"
+    project.write("conftest.py", hook)
+    run = project.gate(url=serve().url, env={"CI": "true"}).expect(1)
+    assert run.report["verdict"] == "partial"
+
+
+def test_a_shuffle_does_not_disturb_the_stages(project, serve):
+    project.write("conftest.py", "def pytest_collection_modifyitems(items):\n    items.reverse()\n")
+    assert project.gate(url=serve().url).expect(0).gate("accuracy_drop", 2)["verdict"] == "pass"
+
+
+def test_strict_options_raise_no_warning(project):
+    options = [
+        "-W",
+        "error",
+        "--strict-markers",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "timeout",
+        "--timeout=500",
+    ]
+    stage = [{"records": 12, "batch_size": 4, "rehearse": True}]
+    run = project.gate(*options, engine_command=server_command(), stage=stage, job={"schedules": 6})
+    assert "warning" not in run.expect(0).output.lower()
+    assert sorted(path.name for path in project.path.iterdir() if path.is_dir()) == ["run"]
+
+
+@pytest.mark.parametrize("route", ["path", "setting"])
+def test_a_users_test_joins_each_stage_as_a_gate(project, serve, route):
+    project.write("my_gates.py", USER_GATE)
+    arguments, files = (["my_gates.py"], []) if route == "path" else ([], ["my_gates.py"])
+    run = project.gate(*arguments, url=serve().url, gate_files=files).expect(1, "for my taste")
+    assert run.gate("small_batches", 1)["verdict"] == "pass"
+    assert run.failed == {("small_batches", 2)}
+    project.batchgpu("report", "run").expect(1, "small_batches")
+
+
+def test_a_users_gate_is_skipped_outside_a_staged_run(project):
+    project.write("test_gates.py", USER_GATE)
+    project.pytest("-rs").expect(0, "pass --gpu-stage")
+
+
+def test_a_failing_test_beside_the_gates_fails_the_verdict(project, serve):
+    project.write("test_other.py", "def test_other():\n    assert False\n")
+    assert project.gate("test_other.py", url=serve().url).expect(1).report["verdict"] == "fail"
+
+
+def test_merely_installed_it_imports_nothing_heavy(project):
+    heavy = [
+        "numpy",
+        "aiohttp",
+        "msgspec",
+        "psutil",
+        "pynvml",
+        "datasets",
+        "hypothesis",
+        "jinja2",
+        "uvloop",
+        "filelock",
+    ]
+    project.write(
+        "test_it.py",
+        f"import sys\ndef test_it():\n    assert not {set(heavy)} & set(sys.modules)\n",
+    )
+    project.pytest("-W", "error").expect(0, "1 passed")

@@ -1,0 +1,165 @@
+"""Runs the product as a user does: in a process of its own, in an empty folder."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from pytest_batchgpu.commands.init import _toml
+
+ROOT = Path(__file__).parent.parent
+FAKES = ROOT / "tests" / "fakes"
+DATA = Path(os.environ.get("BATCHGPU_TEST_DATA", ROOT.parent / "shared" / "data"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OUTSIDE_INFLUENCES = (
+    "CI", "GITHUB_STEP_SUMMARY", "PYTEST_ADDOPTS", "CUDA_VISIBLE_DEVICES", "OPENAI_API_KEY",
+    "BATCHGPU_API_KEY", "VLLM_API_KEY",
+)  # fmt: skip
+
+
+def stages(*shapes, rehearse=False):
+    tables = [{"records": records, "batch_size": size} for records, size in shapes]
+    tables[-1]["rehearse"] = rehearse
+    return tables
+
+
+def server_command(port="{port}", **script):
+    return [sys.executable, str(FAKES / "server.py"), str(port), json.dumps(script, default=str)]
+
+
+class FakeServer:
+    def __init__(self, **script):
+        self.process = subprocess.Popen(
+            server_command(0, **script), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        self.origin = f"http://127.0.0.1:{int(self.process.stdout.readline())}"
+        self.url = f"{self.origin}/v1"
+
+    @property
+    def stats(self):
+        with urllib.request.urlopen(f"{self.origin}/stats") as response:
+            return json.load(response)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+
+
+@dataclass
+class Finished:
+    status: int
+    output: str
+    folder: Path
+
+    def __repr__(self):
+        return f"<exit {self.status}>\n{self.output}"
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    @property
+    def records(self):
+        return read_jsonl(self.folder / "records.jsonl")
+
+    @property
+    def failed(self):
+        return {(g["name"], g["stage"]) for g in self.report["gates"] if g["verdict"] == "fail"}
+
+    def gate(self, name, stage=1):
+        [found] = [g for g in self.report["gates"] if (g["name"], g["stage"]) == (name, stage)]
+        return found
+
+    def expect(self, status, *phrases):
+        __tracebackhide__ = True
+        assert self.status == status, self.output
+        assert "Traceback (most" not in self.output.replace("| Traceback", ""), self.output
+        for phrase in phrases:
+            assert phrase in self.output, f"{phrase!r} is not in:\n{self.output}"
+        return self
+
+
+class Project:
+    """A user's folder."""
+
+    def __init__(self, path):
+        self.path = path
+        self.env = {k: v for k, v in os.environ.items() if k not in _OUTSIDE_INFLUENCES}
+        # Other installed plugins only slow each start. A test that needs one names it with -p.
+        self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "BATCHGPU_LOCK_DIR": str(path)}
+        self.env["CUDA_VISIBLE_DEVICES"] = ""  # A real GPU would change what the tests expect.
+
+    def write(self, name, content):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return file
+
+    def configure(self, **settings):
+        """Practice questions in two small stages, unless the settings say otherwise."""
+        settings = {"dataset": "practice", "stage": stages((20, 4), (40, 16))} | settings
+        plain = json.loads(json.dumps(settings, default=str))
+        lines = [f"{key} = {_toml(value)}" for key, value in plain.items() if value is not None]
+        self.write("pyproject.toml", "\n".join(["[tool.batchgpu]", *lines]))
+        return len(settings["stage"] or range(4))
+
+    def gate(self, *arguments, out="run", env=None, **settings):
+        """``pytest --gpu-stage`` through every stage."""
+        last = self.configure(**settings)
+        return self.pytest(f"--gpu-stage={last}", f"--gpu-out={out}", *arguments, out=out, env=env)
+
+    def pytest(self, *arguments, out="run", env=None):
+        return self.finish(self.start("pytest", *arguments, env=env), out)
+
+    def batchgpu(self, *arguments, out="run", env=None):
+        return self.finish(self.start("batchgpu", *arguments, env=env), out)
+
+    def start(self, program, *arguments, env=None, **options):
+        module = ["pytest", "-p", "batchgpu"] if program == "pytest" else ["pytest_batchgpu"]
+        return subprocess.Popen(
+            [sys.executable, "-m", *module, *map(str, arguments)],
+            cwd=self.path,
+            env=self.env | (env or {}),
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options},
+        )
+
+    def finish(self, process, out="run"):
+        try:
+            output, _ = process.communicate()
+        finally:
+            process.kill()
+        return Finished(process.returncode, output, self.path / out)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def pids_in(file):
+    return [int(word) for word in file.read_text().split()] if file.exists() else []
