@@ -100,7 +100,9 @@ class Child:
         if not written:
             return f"\nIts log, {self._log.name}, is empty."
         shown = written[-lines:]
-        cause = next((line for line in written if _EXCEPTION.search(line)), None)
+        cause = next(
+            (line for line in written if _EXCEPTION.search(line) and "WARNING" not in line), None
+        )
         if cause and cause not in shown:
             shown = [cause, "...", *shown]
         quoted = "".join(f"\n  | {one_line(line, 500)}" for line in shown)

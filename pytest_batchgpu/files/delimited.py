@@ -62,7 +62,7 @@ def _find_header(
             names = Counter(cell.lower() for cell in cells)
             if not wanted & names.keys():
                 continue
-            if repeated := [name for name in wanted if names[name] > 1]:
+            if repeated := [name for name, times in names.items() if name and times > 1]:
                 raise InputError(
                     f"{path}, line {number}: two columns are named {repeated[0]}. Rename one."
                 )

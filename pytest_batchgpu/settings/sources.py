@@ -73,8 +73,8 @@ def _assign(table: dict[str, Any], key: str, value: object) -> None:
     node: Any = table
     if parents[:1] == ["stage"]:
         stages = table.setdefault("stage", list(msgspec.to_builtins(DEFAULT_STAGES)))
-        numbers = [str(number) for number in range(1, len(stages) + 1)]
-        if len(parents) != 2 or parents[1] not in numbers or not isinstance(stages, list):
+        stages = stages if isinstance(stages, list) else []
+        if len(parents) != 2 or parents[1] not in [str(n + 1) for n in range(len(stages))]:
             raise InputError(
                 f"Cannot set {key}. Name a stage from 1 to {len(stages)}: stage.1.{last}=..."
             )

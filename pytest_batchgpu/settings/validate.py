@@ -109,6 +109,14 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "reuse starts fresh engines, which a url cannot give. Set engine or engine_command."
     if settings.gates.min_reuse_speedup and not settings.reuse:
         yield "gates.min_reuse_speedup is set, but the study is off. Pass --gpu-reuse."
+    if settings.gates.max_drift is not None and not any(s.soak for s in settings.stage):
+        yield "gates.max_drift is set, but no stage has a soak. Give one a soak time."
+    needs_rehearsal = settings.gates.max_drain or settings.job.max_redone is not None
+    if needs_rehearsal and not any(stage.rehearse for stage in settings.stage):
+        yield (
+            "A limit on the drain or on redone work is set, but no stage is a rehearsal."
+            " Set rehearse = true on one."
+        )
     if owned := _OWNED_BY_THE_RUN & settings.sampling.keys():
         yield f"sampling.{min(owned)} is set by the run itself. Remove it from [sampling]."
     for number, stage in enumerate(settings.stage, 1):

@@ -18,6 +18,7 @@ _NUMBER = re.compile(
 _MARKER = re.compile(
     r"####|\\boxed\s?\{|answer(?:[\"'*]{0,3}\s{0,3}[:=]|\s(?:is|would be|will be)\b)|\na:"
 )
+_LABELS = ("answer:", "\na:")
 _NEXT_QUESTION = re.compile(r"\n[ \t]{0,8}(?:Question|Q):")
 _HEADING = re.compile(r"####[ \t]+\**(?:\d{1,2}[.)]\s+\**[A-Za-z]|(?:Step|Part|Case)\b)")
 _LATEX = [("{,}", ","), (",\\!", ","), ("\\,", ""), ("\\$", "$"), ("\N{MINUS SIGN}", "-")]
@@ -43,6 +44,8 @@ def extract_number(output: str) -> Decimal | None:
     for marker in reversed(markers):
         if not _HEADING.match(text, marker.start()):
             stated = text[marker.end() : min(end, marker.end() + _REACH)]
+            if marker[0] in _LABELS and _opens_the_working(text[marker.end() : end]):
+                break
             if found := _stated_number(stated, boxed=marker[0].endswith("{")):
                 return _value(found)
         end = marker.start()
@@ -62,12 +65,18 @@ def spell(value: Decimal) -> str:
 
 def _stated_number(stated: str, *, boxed: bool) -> re.Match[str] | None:
     """The first number on the marker's line; of a sum such as "9 * 2 = 18", its result."""
-    line = stated.lstrip().partition("\n")[0]
+    line = stated.lstrip(":* \t\r\n").partition("\n")[0]
     first = _NUMBER.search(line)
     working = first and re.match(r"[\d\s.,$%()*/+x\\{}-]*=", line[first.end() :])
     if first and working and not (boxed and "}" in working[0]):
         return _NUMBER.search(line, first.end() + working.end()) or first
     return first
+
+
+def _opens_the_working(text: str) -> bool:
+    """Whether an "Answer:" heads lines of sums, as it does in few-shot prompts."""
+    line, _, rest = text.lstrip().partition("\n")
+    return len(_NUMBER.findall(line[:_REACH])) > 1 and _NUMBER.search(rest) is not None
 
 
 def _last_number(text: str) -> Decimal | None:

@@ -79,7 +79,7 @@ class Server:
         self.replies = {}
         if script.replay:
             questions, outputs = (
-                [json.loads(line) for line in Path(name).open(encoding="utf-8")]
+                [json.loads(line) for line in Path(name).read_bytes().splitlines()]
                 for name in script.replay
             )
             self.replies = {questions[row["index"]]["question"]: row["output"] for row in outputs}

@@ -14,7 +14,8 @@ ARGUMENTS = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True}
 
 
 @pytest.fixture
-def vllm(route):
+def vllm(route, project):
+    del project.env["CUDA_VISIBLE_DEVICES"]  # vLLM takes an empty one to mean a Ray actor.
     python = os.environ.get("BATCHGPU_TEST_VLLM_PYTHON")
     if not python:
         pytest.fail("Set BATCHGPU_TEST_VLLM_PYTHON to a Python that has vLLM.", pytrace=False)

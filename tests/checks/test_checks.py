@@ -1,0 +1,190 @@
+"""The edges of each rule, on made-up evidence."""
+
+import pytest
+
+from pytest_batchgpu import checks
+from pytest_batchgpu.checks.baseline import baseline_of
+from pytest_batchgpu.checks.conclusion import conclude, judge_again
+from pytest_batchgpu.checks.pairs import pair_up
+from pytest_batchgpu.checks.schedule import GATES
+from pytest_batchgpu.evidence.run import StageEvidence
+from pytest_batchgpu.evidence.samples import Usage
+from pytest_batchgpu.evidence.steps import EngineLoad
+from tests.checks.simulation import failure_rates
+from tests.evidence import last_stage, make_run, outcome
+from tests.support import stages
+
+ONE = stages((100, 10))
+
+
+def test_healthy_runs_fail_at_most_once_in_a_hundred():
+    assert failure_rates(2000, drop=0)["accuracy_drop"] <= 0.01
+
+
+def test_a_three_point_drop_is_caught_by_stage_4():
+    assert failure_rates(2000, drop=0.03)["accuracy_drop"] >= 0.85
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_no_gate_passes_without_evidence(name):
+    stage = last_stage(stage=ONE)
+    stage.run.stages.clear()
+    verdict = getattr(checks, name)(stage)
+    assert (verdict.name, verdict.verdict) == (name, "fail")
+
+
+def test_a_stage_that_never_ran_fails_even_when_the_limits_are_relaxed():
+    run = make_run(stage=stages((10, 2), (10, 5)))
+    del run.stages[1]
+    assert conclude(run, judge_again(run)).verdict == "fail"
+
+
+def test_a_right_count_with_a_copy_and_a_loss_fails():
+    stage = last_stage(stage=ONE)
+    stage.main.outcomes[7:9] = [outcome(6), outcome("stray")]
+    assert (
+        checks.records(stage).message
+        == "2 missing: id 7, 8.\n1 duplicated: id 6.\n1 unexpected: id stray."
+    )
+
+
+@pytest.mark.parametrize(
+    ("plan", "through", "verdict"),
+    [
+        (stages((50, 10), (50, 20)), 1, "pass"),
+        (stages((50, 10)), 1, "fail"),
+        (stages((500, 10), (500, 20)), 1, "fail"),
+    ],
+    ids=["few records", "the last stage", "500 records"],
+)
+def test_when_the_measured_accuracy_itself_must_reach_the_floor(plan, through, verdict):
+    stage = last_stage(
+        lambda _, n: {"correct": n % 5 > 0},
+        stage=plan,
+        through=through,
+        gates={"min_accuracy": 0.82},
+    )
+    found = checks.accuracy(stage)
+    assert (found.verdict, found.observed) == (verdict, 0.8)
+    assert ("not yet proof" in found.message) == bool(found.unproven) == (verdict == "pass")
+
+
+def test_without_gold_answers_accuracy_is_skipped_unless_it_was_asked_for():
+    for gates, verdict in (({}, "skip"), ({"min_accuracy": 0.5}, "fail")):
+        stage = last_stage(lambda *_: {"correct": None}, stage=ONE, gates=gates)
+        stage.run.has_gold = False
+        assert checks.accuracy(stage).verdict == verdict
+
+
+def test_each_record_is_paired_at_the_smallest_batch_size_that_it_ran_at():
+    stage = last_stage()
+    sizes = {pair.after.id: pair.batch_size for pair in pair_up(stage, stage.main)}
+    assert (len(sizes), sizes["49"], sizes["50"], sizes["1318"]) == (1319, 10, 50, 50)
+
+
+@pytest.mark.parametrize(
+    ("running", "readings", "queued", "verdict"),
+    [
+        (100, 20, 20, "pass"),
+        (95, 20, 2, "pass"),
+        (95, 20, 19, "fail"),
+        (40, 20, 5, "fail"),
+        (40, 2, 1, "skip"),
+        (0, 3, 0, "skip"),
+    ],
+)
+def test_what_the_engines_figures_say_of_the_batch(running, readings, queued, verdict):
+    stage = last_stage(stage=stages((100, 100)))
+    stage.main.load = EngineLoad(
+        readings=readings, queued_readings=queued, peak_running=running, peak_waiting=9
+    )
+    assert checks.batch_size(stage).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("usual", "slow", "verdict"),
+    [
+        (0.5, {"latency_s": 6}, "fail"),
+        (0.5, {"latency_s": 4}, "pass"),
+        (0.01, {"latency_s": 0.9}, "pass"),
+        (0.5, {"latency_s": 20, "output_chars": 3000}, "pass"),
+        (0.5, {"latency_s": 20, "output_chars": 200}, "fail"),
+        (0.5, {"latency_s": None, "error": "boom"}, "fail"),
+    ],
+)
+def test_only_a_gross_tail_fails_by_default(usual, slow, verdict):
+    stage = last_stage(lambda _, n: slow if n < 2 else {"latency_s": usual}, stage=ONE)
+    assert checks.latency(stage).verdict == verdict
+
+
+def test_a_slow_harness_takes_the_blame():
+    stage = last_stage(stage=ONE, gates={"max_p99": 0.5})
+    stage.main.harness_lag_s = 0.6
+    assert "The harness was the bottleneck" in checks.latency(stage).message
+
+
+def test_one_runaway_answer_is_not_a_change_of_length():
+    def fields(step, n):
+        return {"output_chars": 2000} if (step.batch_size, n) == (10, 0) else {}
+
+    assert (
+        "within noise"
+        in checks.truncation(last_stage(fields, stage=stages((20, 5), (20, 10)))).message
+    )
+
+
+def against_baseline(change, **gates):
+    old, new = (make_run(stage=ONE, gates=gates) for _ in range(2))
+    for run in (old, new):
+        run.start_s, run.stages[0].steps[0].usage = 60.0, Usage(peak_vram_bytes=10 * 2**30)
+    change(new, new.stages[0].steps[0])
+    new.baseline = baseline_of(old)
+    return checks.baseline(StageEvidence(new, 1))
+
+
+def slow_down(step, count, latency):
+    for each in step.outcomes[:count]:
+        each.latency_s = latency
+
+
+@pytest.mark.parametrize(
+    ("worse", "why"),
+    [
+        (lambda run, step: setattr(step, "elapsed_s", 15.0), "Throughput"),
+        (lambda run, step: slow_down(step, 20, 2.0), "p95 latency"),
+        (lambda run, step: setattr(step.usage, "peak_vram_bytes", 12 * 2**30), "Peak VRAM"),
+        (lambda run, step: setattr(run, "start_s", 120.0), "Cold start"),
+    ],
+)
+def test_a_regression_in_cost_fails_on_the_same_hardware_only(worse, why):
+    verdict = against_baseline(worse)
+    assert (verdict.verdict, verdict.message.startswith(why)) == ("fail", True)
+
+    def elsewhere(run, step):
+        worse(run, step)
+        run.fingerprint.hardware = "another GPU"
+
+    verdict = against_baseline(elsewhere)
+    assert (verdict.verdict, "hardware differs" in verdict.unproven[0]) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        lambda run, step: setattr(step, "elapsed_s", 11.0),
+        lambda run, step: setattr(step, "elapsed_s", 1.0),
+        lambda run, step: slow_down(step, 2, 9.0),
+        lambda run, step: slow_down(step, 100, 0.1),
+    ],
+    ids=["a little slower", "far faster", "two stragglers", "far quicker"],
+)
+def test_noise_and_improvements_pass(harmless):
+    assert against_baseline(harmless).verdict == "pass"
+
+
+def test_a_baseline_limit_without_a_reading_fails():
+    def unread(run, step):
+        step.usage = Usage()
+
+    assert against_baseline(unread).verdict == "pass"
+    assert against_baseline(unread, max_memory_rise=0.1).verdict == "fail"

@@ -1,0 +1,54 @@
+import math
+
+import numpy
+import pytest
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_batchgpu.checks import stats
+
+
+@given(st.integers(0, 3000), st.integers(1, 3000))
+def test_mcnemar_agrees_with_scipy(lost, gained):
+    expected = scipy.stats.binomtest(lost, lost + gained, alternative="greater").pvalue
+    assert stats.mcnemar(lost, gained) == pytest.approx(expected, rel=1e-8, abs=1e-300)
+
+
+@given(st.integers(0, 3000), st.integers(1, 3000), st.sampled_from([0.95, 0.99]))
+def test_the_interval_agrees_with_scipy(right, wrong, confidence):
+    expected = scipy.stats.binomtest(right, right + wrong).proportion_ci(confidence, "wilson")
+    assert stats.wilson(right, right + wrong, confidence) == pytest.approx(
+        tuple(expected), abs=1e-12
+    )
+
+
+@given(st.lists(st.floats(0, 100) | st.just(math.inf), min_size=1), st.sampled_from([50, 95, 99]))
+def test_percentiles_are_by_nearest_rank(values, percent):
+    assert stats.percentile(values, percent) == numpy.percentile(
+        values, percent, method="inverted_cdf"
+    )
+
+
+@given(st.integers(2, 2000), st.sampled_from([95, 99]))
+def test_a_percentiles_floor_agrees_with_scipy(n, percent):
+    values = list(range(1, n + 1))
+    test = scipy.stats.quantile_test(values, p=percent / 100, alternative="greater")
+    assert stats.percentile_floor(values, percent) == test.confidence_interval(0.99).low
+
+
+@pytest.mark.parametrize("pairs", [50, 500, 1319, 50_000])
+def test_the_stated_detectable_drop_is_seen_four_times_in_five(pairs):
+    gained, alpha, rng = round(pairs * 0.02), 0.0025, numpy.random.default_rng(0)
+    drop = stats.detectable_drop(pairs, gained, alpha)
+
+    def power(drop):
+        flips = rng.multinomial(pairs, [0.02 + drop, 0.02, 0.96 - drop], 1500)
+        return numpy.mean([stats.mcnemar(lost, won) <= alpha for lost, won, _ in flips.tolist()])
+
+    assert power(drop) > 0.77
+    assert power(drop * 0.75) < 0.77
+
+
+def test_too_few_pairs_can_show_no_drop():
+    assert stats.detectable_drop(5, 0, 0.0025) is None

@@ -1,0 +1,57 @@
+import signal
+import sys
+
+import uvloop
+
+from pytest_batchgpu.engines.process import Child, Site, fill_command
+from pytest_batchgpu.engines.prometheus import parse_gauges
+from pytest_batchgpu.engines.protocol import Gauges
+from tests.support import is_running, pids_in, wait_until
+
+
+def test_a_value_stays_one_argument_whatever_it_holds():
+    values = {"model": "my model; rm -rf {port}", "port": 1}
+    assert fill_command("serve --model={model} '{\"a\": 1}' {port}", values) == [
+        "serve",
+        "--model=my model; rm -rf {port}",
+        '{"a": 1}',
+        "1",
+    ]
+
+
+def test_a_daemon_and_the_temporary_folder_end_with_the_command(tmp_path):
+    script = 'touch "$TMPDIR/spill"; setsid sleep 600 & echo $! > pid; exit 3'
+    child = Child(
+        ["sh", "-c", script], Site(tmp_path / "log", cwd=str(tmp_path), temp_root=tmp_path)
+    )
+    assert uvloop.run(child.wait()) == 3
+    assert not is_running(pids_in(tmp_path / "pid")[0])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "pid"]
+    uvloop.run(child.stop())
+
+
+def test_a_job_keeps_its_grace_period_when_its_wrapper_dies(tmp_path):
+    job = (
+        "import signal, time\n"
+        "signal.signal(15, lambda *_: (time.sleep(0.3), print('saved'), exit()))\n"
+        "print('ready'); time.sleep(600)"
+    )
+    log = tmp_path / "log"
+    child = Child(["sh", "-c", '"$0" -c "$1"; true', sys.executable, job], Site(log))
+    wait_until(log.read_text)
+    child.send(signal.SIGTERM)
+    uvloop.run(child.wait())
+    assert log.read_text().split() == ["ready", "saved"]
+    assert child.how_it_ended() == "was ended by SIGTERM"
+    uvloop.run(child.stop())
+
+
+def test_gauges_are_summed_over_engines_and_not_confused_with_longer_names():
+    page = b"""# HELP vllm:num_requests_running Running
+vllm:num_requests_running{engine="0",model_name="a} b"} 3.0
+vllm:num_requests_running{engine="1"} 4.0 1700000000
+vllm:num_requests_waiting 2.0
+vllm:num_requests_waiting_by_reason{reason="capacity"} 2.0
+vllm:kv_cache_usage_perc{engine="0"} NaN"""
+    assert parse_gauges(page) == Gauges(7, 2, None, None)
+    assert parse_gauges(b"<html>") is None

@@ -1,0 +1,58 @@
+"""Made-up evidence, for judging without an engine."""
+
+from pytest_batchgpu.evidence.fingerprint import Fingerprint
+from pytest_batchgpu.evidence.run import FORMAT, Run, Stage, StageEvidence
+from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.plan import make_plan
+from pytest_batchgpu.settings.validate import validate
+
+
+def outcome(position, **fields):
+    usual = {
+        "correct": True,
+        "latency_s": 1.0,
+        "answer": "1",
+        "output_chars": 100,
+        "prompt_chars": 100,
+    }
+    return Outcome(stage=0, step="", id=str(position), **usual | fields)
+
+
+def make_run(fields=lambda step, position: {}, *, through=None, **settings):
+    """``fields`` gives each outcome's differences from a right answer that took a second."""
+    settings = validate(settings)
+    through = through or len(settings.stage)
+    plan = make_plan(settings, 10**9, through)
+    run = Run(
+        format=FORMAT,
+        name="made up",
+        settings=settings,
+        plan=plan,
+        through=through,
+        has_gold=True,
+        questions={stage.records: "hash" for stage in plan},
+        fingerprint=Fingerprint(hardware="a GPU"),
+        failure=None,
+    )
+    for planned in plan[:through]:
+        run.stages.append(Stage(number=planned.number))
+        for step in planned.steps:
+            outcomes = [outcome(n, **fields(step, n)) for n in range(step.first, step.last)]
+            ids, size = [each.id for each in outcomes], step.batch_size
+            run.stages[-1].steps.append(
+                Step(
+                    name=step.name,
+                    batch_size=size,
+                    ids=ids,
+                    outcomes=outcomes,
+                    finished=True,
+                    elapsed_s=len(ids) / size,
+                    peak_in_flight=size,
+                )
+            )
+    return run
+
+
+def last_stage(*arguments, **settings):
+    run = make_run(*arguments, **settings)
+    return StageEvidence(run, run.through)

@@ -1,0 +1,108 @@
+import gzip
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files import lines
+from pytest_batchgpu.files.rows import as_id, read_rows
+
+TEXTS = ["caf\u00e9, au; lait", "one\u2028two\x85three\x0cfour"]
+JSONL = "".join(
+    json.dumps({"id": n, "text": t}, ensure_ascii=False) + "\n" for n, t in enumerate(TEXTS)
+)
+CSV = "id|text\n" + "".join(f'{n}|"{text}"\n' for n, text in enumerate(TEXTS))
+SAVED_AS = {
+    "plain": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 unmarked": lambda text: text.encode("utf-16-be"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "upper case": lambda text: text.replace("text", "TEXT").encode(),
+}
+FORMS = {
+    "d.jsonl": JSONL,
+    "d.json": json.dumps({"rows": [json.loads(line) for line in JSONL.split("\n")[:2]]}, indent=1),
+    "comma.csv": CSV.replace("|", ","),
+    "semicolon.csv": "Export of Monday\n" + CSV.replace("|", ";"),
+    "d.tsv": CSV.replace("|", "\t"),
+    "no-suffix": JSONL,
+}
+
+
+def read(path, on_torn=None):
+    return [(as_id(row.get("id")), row.get("text")) for row in read_rows(path, ["id"], on_torn)]
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+@pytest.mark.parametrize("name", FORMS)
+def test_the_way_a_file_was_saved_does_not_matter(project, name, save):
+    assert read(project.write(name, save(FORMS[name]))) == [("0", TEXTS[0]), ("1", TEXTS[1])]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.jsonl", b'{"id": 1}\n\n{"id": ', "line 3: not valid JSON"),
+        ("d.jsonl", b'{"id": 1}\n7\n', "line 2: not a JSON object"),
+        ("d.jsonl", b'{"id": 1}\n{"id": "caf\xe9"}\n', "line 2: not valid UTF-8"),
+        ("d.jsonl", b'{"id": 1}\n{"id": "\\ud800"}\n', "line 2: not valid JSON"),
+        ("d.jsonl", b'{"id": ' + b"[" * 101 + b"]" * 101 + b"}", "nested more than 100"),
+        ("d.jsonl", b'{"id": ' + b"[" * 10**5, "line 1"),
+        ("d.jsonl", gzip.compress(JSONL.encode())[:-9], "gzip data is damaged"),
+        ("d.csv", b"id,text\n1,a\n2,b,c\n", "line 3: 3 fields under a header of 2"),
+        ("d.csv", b'id,text\n1,"a\n2,b\n', "line 2: not valid CSV"),
+        ("d.csv", b"id,ID\n1,2\n", "two columns are named id"),
+        ("d.csv", b"id,text,text\n1,2,3\n", "two columns are named text"),
+        ("d.csv", b"1,a\n", "a column named id"),
+        ("d.parquet", b"PAR1 and no more", "not a whole Parquet file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_refused_with_its_line(project, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(project.write(name, content))
+
+
+def test_an_endless_line_is_refused_at_the_limit(project, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_LINE", 1000)
+    with pytest.raises(InputError, match="line 1: longer than the limit"):
+        read(project.write("d.jsonl.gz", gzip.compress(b" " * 10**7)))
+
+
+PIECES = [
+    b"{",
+    b"}",
+    b"[",
+    b"]",
+    b'"',
+    b"id",
+    b":",
+    b",",
+    b";",
+    b"\n",
+    b"\r",
+    b"\0",
+    b"1",
+    b"\xff\xfe",
+    b"\x1f\x8b",
+]
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.sampled_from(PIECES)).map(b"".join),
+    st.sampled_from(["d.jsonl", "d.csv", "d"]),
+    st.booleans(),
+)
+def test_any_bytes_give_rows_or_a_message(project, content, name, tolerant):
+    try:
+        outcome = read(project.write(name, content), [].append if tolerant else None)
+    except InputError as error:
+        outcome = str(error)
+    assert isinstance(outcome, list) or name in outcome

@@ -1,0 +1,110 @@
+"""Baselines, and the commands that work on saved runs."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import stages
+
+WHOLE_SET = {"stage": stages((1319, 256))}
+NO_TIMING = {"max_throughput_drop": 1, "max_latency_rise": 1000}
+"""A busy test machine must not decide a test of accuracy."""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [
+        ("llama-3.1-8b-good", "llama-3.1-8b-regressed", 1),
+        ("llama-3.1-8b-regressed", "llama-3.1-8b-good", 0),
+        ("llama-3.1-405b-host-a", "llama-3.1-405b-host-b", 0),
+        ("llama-3.1-405b-host-b", "llama-3.1-405b-host-a", 0),
+    ],
+)
+def test_real_pairs_of_runs(project, replay, old, new, status):
+    limits = {"gates": NO_TIMING | {"max_p99": "1m"}}
+    project.gate(out="old", **replay(old)[1] | WHOLE_SET | limits).expect(0)
+    committed = shutil.copy(project.path / "old" / "baseline.json", project.path)
+    run = project.gate(baseline=committed, **replay(new)[1] | WHOLE_SET | limits).expect(status)
+    assert run.failed == ({("baseline", 1)} if status else set())
+    assert (project.path / "baseline.json").stat().st_size < 5000
+    project.batchgpu("compare", "old", "run").expect(status, "on the same 1,319 records")
+
+
+def test_a_trend_names_the_first_run_that_regressed_and_what_changed(project, serve):
+    for name, wrong in (("v1", 0.3), ("v2", 0.0), ("v3", 0.3), ("v4", 0.6)):
+        server = serve(wrong_share=wrong, models=[name])
+        project.gate(out=name, url=server.url, stage=stages((200, 50)), gates=NO_TIMING).expect(0)
+    project.batchgpu("compare", "v1", "v2").expect(0, "model: v1 -> v2")
+    run = project.batchgpu("compare", "v1", "v2", "v3", "v4")
+    run.expect(1, "The first run that regressed is v3")
+    assert run.output.count("regressed\n") == 2
+
+
+def test_a_slower_engine_fails_against_its_baseline(project, serve):
+    project.gate(out="old", url=serve(delay=0.02).url).expect(0)
+    project.gate(url=serve(delay=1).url, baseline="old").expect(1, "Throughput went from")
+
+
+def test_what_makes_pairing_meaningless_is_refused_by_name(project, serve):
+    url = serve().url
+    project.gate(out="old", url=url).expect(0)
+    project.gate(url=url, baseline="old", seed=1).expect(4, "other questions")
+    project.gate(url=url, baseline="old", stage=stages((8, 8))).expect(4, "no stage in common")
+    project.gate(url=url, baseline="old", out="old").expect(4, "holds this run's baseline")
+    project.gate("-k", "stage1", url=url).expect(0)
+    project.batchgpu("compare", "old", "run").expect(4, "partial run")
+    project.batchgpu("compare", "old", "nowhere").expect(4, "not a baseline")
+
+
+def test_a_run_that_stopped_early_does_not_pass_for_having_less_to_compare(project, serve):
+    project.gate(out="old", url=serve().url, gates=NO_TIMING).expect(0)
+    project.gate(url=serve().url, gates=NO_TIMING | {"max_p99": "1ms"}).expect(1)
+    project.batchgpu("compare", "old", "run").expect(1, "failed before it reached this stage")
+
+
+def test_a_saved_run_is_judged_again_without_an_engine(project, serve):
+    server = serve(wrong_share=0.3)
+    original = project.gate(url=server.url).expect(0).report
+    server.process.kill()
+    strict = project.batchgpu("report", "run", "--set", "gates.min_accuracy=0.99").expect(
+        1, "FAIL accuracy"
+    )
+    assert strict.report["overrides"] == ["gates.min_accuracy=0.99"]
+    assert project.batchgpu("report", "run").expect(0).report == original
+    project.batchgpu("report", "run", "--set", "max_tokens=5").expect(4, "takes a new run")
+    project.batchgpu("report", ".").expect(4, "not a run folder")
+
+    records = project.path / "run" / "records.jsonl"
+    records.write_bytes(records.read_bytes()[:-30])
+    project.batchgpu("report", "run").expect(1, "1 missing")
+    saved = json.loads((project.path / "run" / "run.json").read_text())
+    project.write("run/run.json", json.dumps(saved | {"format": 99}))
+    project.batchgpu("report", "run").expect(4, "Upgrade")
+
+
+def test_proposed_limits_pass_the_same_engine_and_fail_a_worse_one(project, serve):
+    project.gate(
+        out="old", url=serve(wrong_share=0.1, delay=0.3).url, stage=stages((200, 100))
+    ).expect(0)
+    project.batchgpu("init", "old").expect(0, "Wrote batchgpu.toml")
+    project.batchgpu("init", "old").expect(4, "exists")
+    command = ["--gpu-stage=1", "--gpu-config=batchgpu.toml"]
+    project.pytest(*command).expect(0)
+    project.pytest(*command, f"--gpu-url={serve(wrong_share=0.4).url}").expect(1, "below the floor")
+
+
+def test_starting_settings_are_valid(project):
+    project.batchgpu("init").expect(0)
+    options = ["--gpu-url=http://127.0.0.1:1", "--gpu-dataset=practice", "--collect-only"]
+    project.pytest("--gpu-stage=4", "--gpu-config=batchgpu.toml", *options).expect(
+        0, "1319 records"
+    )
+
+
+@pytest.mark.parametrize(("answer", "status"), [('{"label": "a"}', 0), ("a label", 1)])
+def test_without_gold_answers_the_format_is_gated(project, serve, answer, status):
+    project.write("d.csv", "text\n" + "".join(f"ticket {n}\n" for n in range(40)))
+    run = project.gate(url=serve(answer=answer).url, dataset="d.csv", scorer="json").expect(status)
+    assert "no gold answers" in run.gate("accuracy")["message"]
+    assert run.failed == ({("truncation", 1)} if status else set())

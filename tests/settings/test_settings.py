@@ -1,0 +1,86 @@
+import pytest
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.settings.sources import load_settings
+from pytest_batchgpu.units import parse_duration, parse_size
+
+
+def with_assignments(*assignments):
+    return load_settings(None, {}, assignments)
+
+
+@pytest.mark.parametrize(
+    "text", ["5400", "5400s", "90m", "1.5 hours", "1h 30min", "01:30:00", "PT1H30M"]
+)
+def test_durations(text):
+    assert parse_duration(text) == 5400
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("512", 512), ("2kB", 2000), ("1.5 GiB", 3 * 2**29), ("24G", 24 * 2**30), ("1Mi", 2**20)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+def test_later_sources_win_and_paths_follow_their_file(project):
+    text = '[tool.batchgpu]\nmodel = "a"\ndataset = "d.jsonl"\nbaseline = "old"\nseed = 1\n'
+    project.write("pyproject.toml", text)
+    project.write("d.jsonl", "")
+    inner = project.write("inner/pyproject.toml", "[tool.other]").parent
+    settings = load_settings(None, {"model": "b"}, ["seed=2"], search_from=inner)
+    assert (settings.model, settings.seed) == ("b", 2)
+    assert (settings.dataset, settings.baseline) == (
+        str(project.path / "d.jsonl"),
+        str(project.path / "old"),
+    )
+
+
+def test_assignments_take_toml_or_plain_text():
+    settings = with_assignments(
+        "model=1.5",
+        "gates.max_p99=90s",
+        "gates.min_accuracy=85%",
+        "engine_args.eager=true",
+        "stage.3.batch_size=128",
+    )
+    assert (settings.model, settings.gates.max_p99, settings.gates.min_accuracy) == (
+        "1.5",
+        90,
+        0.85,
+    )
+    assert settings.engine_args == {"eager": True}
+    assert [stage.batch_size for stage in settings.stage] == [10, 50, 128, 256]
+
+
+@pytest.mark.parametrize(
+    ("assignments", "message"),
+    [
+        (["min_accuracy=0.9"], "Did you mean gates.min_accuracy"),
+        (["gates.min_accuracy=85"], "gates.min_accuracy is wrong: Expected float <= 1"),
+        (["gates.min_accuracy=nan"], "gates.min_accuracy is wrong"),
+        (["gates.max_p99=soon"], "write a duration"),
+        (["gates.max_p99=-1"], "gates.max_p99 is wrong"),
+        (["engine=vlm"], "Did you mean vllm"),
+        (["stage=[]"], "stage is wrong"),
+        (["stage=[{records=5}]"], "stage.1 is wrong: .*batch_size"),
+        (["stage=3", "stage.1.records=5"], "stage"),
+        (["stage.9.records=5"], "from 1 to 4"),
+        (["stage.1.records=5"], "cannot fill a batch of 10"),
+        (["model=a", "model.name=b"], "model is not a table"),
+        (["gates"], "Write KEY=VALUE"),
+        (["url=localhost:8000"], "Write it like http"),
+        (["url=http://a", "engine=vllm"], "Remove one of the two"),
+        (["url=http://a", "reuse=true"], "fresh engines"),
+        (["engine=openai"], "needs a server"),
+        (["engine_command=serve"], "has no {port}"),
+        (["sampling.n=2"], "set by the run itself"),
+        (["gates.min_reuse_speedup=2"], "--gpu-reuse"),
+        (["gates.max_drift=0.1"], "no stage has a soak"),
+        (["gates.max_drain=1m", "stage.3.rehearse=false"], "no stage is a rehearsal"),
+    ],
+)
+def test_wrong_settings_name_the_cause(assignments, message):
+    with pytest.raises(InputError, match=message):
+        with_assignments(*assignments)

@@ -1,0 +1,67 @@
+import pytest
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.settings.schema import Scoring
+from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.scorers import make_scorer
+
+
+def score(name, output, gold, **options):
+    return tuple(make_scorer(name, Scoring(**options)).score(output, Record("1", "?", gold)))
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "gold", "expected"),
+    [
+        ("numeric", "It is $1,600.00", "so\n#### 1,600", ("1600", True)),
+        ("numeric", "-200", "200", ("-200", False)),
+        ("numeric", "no idea", "200", (None, False)),
+        ("numeric", "7", None, ("7", None)),
+        ("exact", "<think>hm</think> Paris\n", "Paris", ("Paris", True)),
+        ("exact", "paris", "Paris", ("paris", False)),
+        ("json", '```json\n{"b": 1, "a": 2}\n```', '{"a":2, "b":1}', ('{"a":2,"b":1}', True)),
+        ("json", '{"a": ', None, (None, None)),
+        ("lm-eval-strict", "#### 1,600.", "so #### 1,600", ("1600", True)),
+        ("lm-eval-strict", "It is 16", "#### 16", (None, False)),
+        ("lm-eval-flexible", "3 of them cost $16.", "#### 16", ("16", True)),
+        ("lm-eval-flexible", "It costs $16.00", "#### 16", ("16.00", False)),
+    ],
+)
+def test_built_in_rules(name, output, gold, expected):
+    assert score(name, output, gold) == expected
+
+
+def test_a_pattern_takes_the_first_group_of_its_last_match():
+    assert score("regex", "Not (A), but (C).", "C", pattern=r"\(([A-D])\)") == ("C", True)
+
+
+def test_a_schema_decides_what_is_readable(tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"type": "object", "required": ["label"]}')
+    assert score("json", '{"label": 1}', None, schema=str(schema))[0]
+    assert score("json", '{"other": 1}', None, schema=str(schema))[0] is None
+
+
+def test_a_users_function_must_say_true_or_false(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "def ends(o, a):\n    return o.endswith(a)\ndef vague(o, a):\n    return 'wrong'\n"
+    (tmp_path / "own_scorers.py").write_text(code)
+    assert score("own_scorers:ends", "a cat", "cat") == ("a cat", True)
+    with pytest.raises(InputError, match="returned 'wrong'"):
+        score("own_scorers:vague", "a cat", "cat")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("numerik", {}, "Did you mean numeric"),
+        ("regex", {}, "needs scoring.pattern"),
+        ("regex", {"pattern": "("}, "not a regular expression"),
+        ("exact", {"pattern": "x"}, 'is for scorer = "regex"'),
+        ("nowhere:score", {}, "No module named"),
+        ("os:getcwd", {}, "takes .output, answer."),
+    ],
+)
+def test_a_scorer_that_cannot_work_is_refused(name, options, message):
+    with pytest.raises(InputError, match=message):
+        make_scorer(name, Scoring(**options))
