@@ -77,7 +77,11 @@ def read_rows(path: Path, columns: Collection[str], on_torn: OnTorn | None = Non
     if suffix in (".csv", ".tsv") or not any(line.lstrip()[:1] in ("{", "[") for line in head):
         for number, fields in read_delimited(path, lines, columns, broken):
             yield Row(f"{path}, line {number}", fields)
-    elif first == "{" or (first.startswith("[") and (first == "[" or "{" in first)):
+    elif first == "{" or (
+        first.startswith("[")
+        and (first == "[" or "{" in first)
+        and not _is_one_of_many(first, head)
+    ):
         yield from _document(path, broken)
     else:
         yield from _json_lines(path, lines, broken)
@@ -110,6 +114,10 @@ def _deeper_than(limit: int, value: object) -> bool:
         if not level:
             return False
     return True
+
+
+def _is_one_of_many(first: str, head: list[str]) -> bool:
+    return first.endswith("]") and sum(bool(line.strip()) for line in head) > 1
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:

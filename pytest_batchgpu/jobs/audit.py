@@ -48,8 +48,8 @@ class Tally:
             again = _REPEATED if mark & (_ANSWERED | _FAILED) else 0
             self._marks[id_] = mark | again | (_FAILED if failed else _ANSWERED)
 
-    def add_all(self, file: Path, results: Iterable[Result], *, errors: bool = False) -> None:
-        errors = errors or "error" in file.name.lower()
+    def add_all(self, file: Path, results: Iterable[Result]) -> None:
+        errors = "error" in file.name.lower()
         for result in results:
             self.add(result.id, result.failed, from_error_file=errors and result.failed)
 
@@ -77,13 +77,12 @@ def audit(
     for file in data_files(output):
         if any(file.samefile(other) for other in [*inputs, *filter(None, [errors])]):
             continue  # An input beside its output must not pass for the answers to itself.
-        tally.add_all(file, reader.read(file))
-        if file not in reader.without_ids:
+        twin = _transform_input(file, output, source, inputs)
+        if twin and next(OutputReader(id_field).read(file), None) is None:
+            reader.torn += _match_by_position(file, inputs[twin], tally)
             continue
-        if twin := _transform_input(file, output, source, inputs):
-            reader.without_ids.remove(file)
-            _match_by_position(file, inputs[twin], tally)
-        elif file == output:
+        tally.add_all(file, reader.read(file))
+        if output in reader.without_ids:
             raise InputError(
                 f"No row of {output} has a field named {' or '.join(reader.id_fields)}."
                 " Name the id's field with --id-field."
@@ -144,12 +143,16 @@ def _transform_input(file: Path, output: Path, source: Path, inputs: Iterable[Pa
     return None
 
 
-def _match_by_position(file: Path, ids: list[str], tally: Tally) -> None:
+def _match_by_position(file: Path, ids: list[str], tally: Tally) -> int:
+    """Returns the number of torn lines. Their records stay missing."""
+    torn = 0
     lines = (line for line in read_lines(file, damaged_ok=True) if line.strip())
     for position, line in enumerate(lines):
         id_ = ids[position] if position < len(ids) else f"{file.name}:{position}"
         try:
-            value = parse_json(line) if line.startswith("{") else None
+            value = parse_json(line) if line.startswith(("{", "[")) else None
         except ValueError:
-            continue  # Already counted as torn. Its record stays missing.
-        tally.add(id_, failed=isinstance(value, dict) and bool(value.get("error")))
+            torn += 1
+        else:
+            tally.add(id_, failed=isinstance(value, dict) and bool(value.get("error")))
+    return torn

@@ -147,5 +147,5 @@ def _read(uuid: str, handle: Any) -> GpuReading:
 def _optional(function: Callable[..., T], *arguments: object) -> T | None:
     try:
         return function(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # The second: an older driver.
         return None

@@ -1,0 +1,49 @@
+"""Batches of sums, and a check of their results that shares no code with the product."""
+
+import random
+import signal
+import time
+
+from tests.support import read_jsonl
+
+
+def batch(count):
+    return [
+        {
+            "custom_id": f"r{n}",
+            "method": "POST",
+            "url": "/v1/chat/completions",
+            "body": {
+                "model": "fake-model",
+                "messages": [{"role": "user", "content": f"Ada has {n} pens and buys 2"}],
+            },
+        }
+        for n in range(count)
+    ]
+
+
+def assert_each_answered_once(output, count):
+    answers = [
+        (row["custom_id"], row["response"]["body"]["choices"][0]["message"]["content"].split()[-1])
+        for row in read_jsonl(output)
+    ]
+    assert sorted(answers) == sorted((f"r{n}", str(n + 2)) for n in range(count))
+
+
+def kill_at_random(project, arguments, output, kills, seed=0):
+    """Half the kills come at any moment of a start-up, and half once the output is growing."""
+    rng, landed = random.Random(seed), 0
+    for _ in range(kills):
+        size = output.stat().st_size if output.exists() else 0
+        process = project.start("batchgpu", *arguments)
+        time.sleep(rng.uniform(0, 0.3))
+        if rng.random() < 0.5:
+            while process.poll() is None and not (output.exists() and output.stat().st_size > size):
+                time.sleep(0.002)
+            time.sleep(rng.uniform(0, 0.03))
+        process.kill()
+        landed += project.finish(process).status == -signal.SIGKILL
+        if output.exists() and output.stat().st_size and rng.random() < 0.3:
+            with output.open("r+b") as file:  # As a power cut would.
+                file.truncate(max(0, output.stat().st_size - rng.randrange(1, 700)))
+    return landed
