@@ -1,5 +1,7 @@
 """Made-up evidence, for judging without an engine."""
 
+from datetime import UTC, datetime
+
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.run import FORMAT, Run, Stage, StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
@@ -26,6 +28,7 @@ def make_run(fields=lambda step, position: {}, *, through=None, **settings):
     run = Run(
         format=FORMAT,
         name="made up",
+        began=datetime(2027, 1, 4, 12, tzinfo=UTC),
         settings=settings,
         plan=plan,
         through=through,

@@ -10,6 +10,7 @@ from pytest_batchgpu.checks.resources import resources
 from pytest_batchgpu.checks.resume import resume
 from pytest_batchgpu.checks.reuse import reuse
 from pytest_batchgpu.checks.truncation import truncation
+from pytest_batchgpu.checks.window import window
 
 __all__ = [
     "accuracy",
@@ -25,4 +26,5 @@ __all__ = [
     "resume",
     "reuse",
     "truncation",
+    "window",
 ]

@@ -8,13 +8,15 @@ from pytest_batchgpu.checks.gate import Show, all_of, decide, gate, skipped
 from pytest_batchgpu.checks.pairs import alpha_of, describe, measure_of, no_drop
 from pytest_batchgpu.checks.stats import percentile, percentile_floor
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage
+from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage, TrendPoint
 from pytest_batchgpu.evidence.run import FORMAT, NoEvidence, Run, StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.settings.schema import Gates
 
 Shape = tuple[int, int, str]
 """A stage's records, batch size, and the hash of its questions."""
+
+_TREND = 30
 
 # For each limit: its default, and a difference too small to be anything but noise.
 _ALLOWANCES = {
@@ -30,7 +32,7 @@ def baseline(stage: StageEvidence) -> Verdict:
     old, main = stage.run.baseline, stage.main
     if old is None:
         raise NoEvidence("No evidence: the run has no baseline.")
-    new, now = baseline_of(stage.run), _stage_of(stage)
+    new, now = baseline_of(stage.run), summary_of(stage)
     before = counterpart(old, now)
     if before is None:
         return skipped(
@@ -114,6 +116,17 @@ def baseline_of(run: Run) -> Baseline:
         unusable = "is a partial run, narrowed to some of its gates"
     elif run.failure or any(stage.failure for stage in run.stages):
         unusable = "is a partial run that was cut short"
+    summaries = [summary_of(stage) for stage in finished]
+    trend = list(run.baseline.trend[-_TREND:]) if run.baseline else []
+    trend += [
+        TrendPoint(
+            date=f"{run.began:%Y-%m-%d}",
+            accuracy=last.good.count("1") / last.records,
+            records_per_s=last.answered / last.elapsed_s,
+            p99_s=last.latency_s["p99"],
+        )
+        for last in summaries[-1:]
+    ]
     return Baseline(
         format=FORMAT,
         name=run.name,
@@ -121,12 +134,13 @@ def baseline_of(run: Run) -> Baseline:
         gates=run.settings.gates,
         through=run.through,
         start_s=run.start_s,
-        stages=[_stage_of(stage) for stage in finished],
+        stages=summaries,
+        trend=trend,
         unusable=unusable,
     )
 
 
-def _stage_of(stage: StageEvidence) -> BaselineStage:
+def summary_of(stage: StageEvidence) -> BaselineStage:
     main = stage.main
     good = {outcome.id for outcome in main.outcomes if outcome.good}
     waits = [outcome.wait_s for outcome in main.outcomes] or [math.inf]

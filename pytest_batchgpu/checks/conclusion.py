@@ -109,7 +109,8 @@ def _never_tested(run: Run) -> Iterator[str]:
         )
     if gates.max_drift is not None and not any(stage.soak_s for stage in asked):
         yield "No stage with a soak ran, so gates.max_drift was not checked."
-    yield "No window is set, so nothing says that the batch fits one. Add a [window] table."
+    if run.settings.window is None:
+        yield "No window is set, so nothing says that the batch fits one. Add a [window] table."
     for stage in asked:
         if stage.capped:
             yield (

@@ -7,11 +7,12 @@ from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import decide
 from pytest_batchgpu.checks.stats import detectable_drop, mcnemar
 from pytest_batchgpu.evidence.run import Run, StageEvidence
-from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.evidence.steps import RAMP_STEPS, Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.text import one_line
 
 _EXAMPLES = 5
+_PAIRED_AT_ANY_SIZE = ("long_inputs", "reuse", "reload")
 
 
 class Pair(NamedTuple):
@@ -21,9 +22,14 @@ class Pair(NamedTuple):
     """The one that ``before`` ran at."""
 
 
-def pair_up(stage: StageEvidence, step: Step, *, any_size: bool = False) -> list[Pair]:
-    """Pair each outcome with that record's first answer at the smallest batch size before it."""
-    earlier = []
+def pair_up(stage: StageEvidence, step: Step) -> list[Pair]:
+    """Pair each outcome with that record's first answer at the smallest batch size before it.
+
+    For a step of the ramp that size must be smaller. The other steps change something else.
+    """
+    if step.name not in (*RAMP_STEPS, *_PAIRED_AT_ANY_SIZE):
+        return []
+    any_size, earlier = step.name in _PAIRED_AT_ANY_SIZE, []
     for candidate in stage.ramp_so_far:
         if candidate is step:
             break

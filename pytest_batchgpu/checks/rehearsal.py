@@ -32,7 +32,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
         in_time(step, stage.gates),
     ]
     # Typical records would dilute a drop in the few long ones, so long ones get their own test.
-    pairs = pair_up(stage, step, any_size=True)
+    pairs = pair_up(stage, step)
     if long := [pair for pair in pairs if pair.after.padded]:
         verdicts.append(no_drop_between(stage, long, "when prompts were padded"))
     if others := [pair for pair in pairs if not pair.after.padded]:

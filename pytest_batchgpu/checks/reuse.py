@@ -76,6 +76,6 @@ def reuse(stage: StageEvidence) -> Verdict:
             verdicts.append(
                 structs.replace(complete, message=f"In {name} mode: {complete.message}")
             )
-        if pairs := pair_up(stage, step, any_size=True):
+        if pairs := pair_up(stage, step):
             verdicts.append(no_drop_between(stage, pairs, when))
     return all_of(verdicts)

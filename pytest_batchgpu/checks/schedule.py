@@ -14,11 +14,17 @@ EVERY_STAGE = (
     "latency",
 )
 REHEARSAL = ("long_inputs", "remainder", "resume")
-GATES = (*EVERY_STAGE, *REHEARSAL, "resources", "reuse", "baseline")
+GATES = (*EVERY_STAGE, *REHEARSAL, "resources", "reuse", "baseline", "window")
 RESOURCE_LIMITS = (
     "max_vram", "max_ram", "max_temp_storage", "max_kv_cache", "max_preemptions", "max_throttled",
     "min_computing",
 )  # fmt: skip
+
+
+def window_stage(run: Run) -> int:
+    """The run's last rehearsal; without one, its last stage."""
+    rehearsals = [stage.number for stage in run.plan[: run.through] if stage.rehearse]
+    return max(rehearsals, default=run.through)
 
 
 def gates_of(run: Run, number: int) -> list[str]:
@@ -32,5 +38,6 @@ def gates_of(run: Run, number: int) -> list[str]:
         or ("max_drift" in limits and stage.soak_s),
         "reuse": settings.reuse and last,
         "baseline": run.baseline is not None,
+        "window": settings.window and number == window_stage(run),
     }
     return [name for name in GATES if applies[name]]

@@ -1,5 +1,7 @@
 """Everything that can be read and checked before an engine starts."""
 
+from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from pytest_batchgpu.checks.baseline import baseline_of, refuse_unless_comparable
@@ -7,6 +9,7 @@ from pytest_batchgpu.collect.crashes import check_job
 from pytest_batchgpu.collect.identity import fingerprint, questions_hash
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.baseline import Baseline
+from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_baseline_file, read_run
 from pytest_batchgpu.evidence.run import FORMAT, Run
 from pytest_batchgpu.load.limits import allow_connections
@@ -14,6 +17,8 @@ from pytest_batchgpu.plan import check_stage_exists, make_plan
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor, api_key
 from pytest_batchgpu.telemetry.nvml import GpuInfo
+from pytest_batchgpu.workload.prompts import Prompter
+from pytest_batchgpu.workload.real_input import RealInput, read_real_input
 from pytest_batchgpu.workload.workload import Workload, load_workload
 
 
@@ -30,6 +35,7 @@ def prepare(
     run = Run(
         format=FORMAT,
         name="this run",
+        began=datetime.now(UTC),
         settings=public,
         plan=plan,
         through=through,
@@ -40,9 +46,18 @@ def prepare(
         },
         fingerprint=fingerprint(public, workload, machine),
     )
+    if settings.window and settings.window.input:
+        workload = replace(workload, real_input=attach_real_input(run, settings, workload.prompter))
     if settings.baseline:
         attach_baseline(run, Path(settings.baseline))
     return run, workload
+
+
+def attach_real_input(run: Run, settings: Settings, prompter: Prompter) -> RealInput:
+    assert settings.window, "only a window has a real input"
+    real = read_real_input(str(settings.window.input), settings, prompter)
+    run.real_input = Lengths.of(real.lengths, max(stage.batch_size for stage in run.plan))
+    return real
 
 
 def attach_baseline(run: Run, path: Path) -> None:

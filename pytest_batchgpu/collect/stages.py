@@ -100,7 +100,7 @@ class StageCollector:
             with self._rig.sampler.phase("warming"):
                 tasks = unfavourable.long_tasks(workload, main, engine, self._run.context_limit)
             record("long_inputs", tasks, plan.batch_size)
-        if {"remainder", "window"} & set(gates) and plan.rehearse:
+        if "remainder" in gates:
             record("remainder", unfavourable.remainder_tasks(workload, main), plan.batch_size)
         if "resume" in gates:
             self._resume(stage, main)
@@ -118,7 +118,10 @@ class StageCollector:
         recorder = self._recorder
         step = Step(name="soak", batch_size=batch_size, ids=[], cache_reset=engine.reset_cache())
         with recorder.open(stage, step, sampler):
-            tasks = unfavourable.soak_tasks(recorder.workload.records, seconds, step)
+            real = recorder.workload.real_input
+            tasks = unfavourable.soak_tasks(
+                real.sample if real else recorder.workload.records, seconds, step
+            )
             recorder.send(stage, step, tasks, recorder.pace(batch_size), engine)
 
     def _resume(self, stage: Stage, main: Step) -> None:

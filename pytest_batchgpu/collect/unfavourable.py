@@ -30,8 +30,12 @@ def long_tasks(
         workload.records, key=lambda r: prompt_length(workload.request(r)), reverse=True
     )
     tasks = {record.id: Task(record) for record in by_length[: math.ceil(size / 4)]}
+    if workload.real_input:
+        tasks |= {
+            each.id: Task(each) for each in workload.real_input.longest[: math.ceil(size / 8)]
+        }
     typical = [record for record in workload.records[: len(main.ids)] if record.id not in tasks]
-    typical = typical[: size - len(tasks)]
+    typical = typical[: max(0, size - len(tasks))]
     tasks |= {record.id: Task(record) for record in typical}
     if context_limit and typical:
         prompt_tokens = {outcome.id: outcome.prompt_tokens for outcome in main.outcomes}

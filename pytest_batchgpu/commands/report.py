@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from pytest_batchgpu.checks.conclusion import judge_again
-from pytest_batchgpu.collect.prepare import attach_baseline
+from pytest_batchgpu.collect.prepare import attach_baseline, attach_real_input
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.report.document import build_report
@@ -12,6 +12,7 @@ from pytest_batchgpu.report.files import write_reports
 from pytest_batchgpu.report.terminal import summary_lines, verdict_line
 from pytest_batchgpu.rig.defaults import in_ci
 from pytest_batchgpu.settings.sources import override
+from pytest_batchgpu.workload.workload import load_workload
 
 _LIMITS = (
     "gates.",
@@ -34,6 +35,9 @@ def main(arguments: argparse.Namespace) -> int:
             )
     if run.settings.baseline and run.settings.baseline != before.baseline:
         attach_baseline(run, Path(run.settings.baseline))
+    real_input = run.settings.window and run.settings.window.input
+    if real_input and real_input != (before.window and before.window.input):
+        attach_real_input(run, run.settings, load_workload(run.settings).prompter)
     report = build_report(run, judge_again(run), arguments.set)
     write_reports(arguments.folder, run, report)
     for gate in report.gates:

@@ -29,6 +29,15 @@ class BaselineStage(Struct, kw_only=True):
             raise ValueError("a stage's figures do not fit together")
 
 
+class TrendPoint(Struct, kw_only=True):
+    """A run's last stage."""
+
+    date: str
+    accuracy: float
+    records_per_s: float
+    p99_s: float | None
+
+
 class Baseline(Struct, kw_only=True):
     format: int
     name: str
@@ -37,5 +46,7 @@ class Baseline(Struct, kw_only=True):
     through: int
     start_s: float | None
     stages: list[BaselineStage]
+    trend: list[TrendPoint]
+    """This run, after its own baseline's trend. So a committed baseline remembers its past."""
     unusable: str | None = None
     """Why this run cannot be compared."""

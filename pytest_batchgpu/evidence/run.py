@@ -1,11 +1,13 @@
 """All the evidence of a run."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from msgspec import Struct
 
 from pytest_batchgpu.evidence.baseline import Baseline
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
+from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.steps import RAMP_STEPS, Step
 from pytest_batchgpu.evidence.trials import Resume
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -28,6 +30,7 @@ class Stage(Struct, kw_only=True):
 class Run(Struct, kw_only=True):
     format: int
     name: str
+    began: datetime
     settings: Settings
     plan: Plan
     through: int
@@ -41,6 +44,7 @@ class Run(Struct, kw_only=True):
     """How long the engine took to start. None for a server that was already running."""
     context_limit: int | None = None
     baseline: Baseline | None = None
+    real_input: Lengths | None = None
     stages: list[Stage] = []
     notes: list[str] = []
     user_gates: list[Verdict] = []

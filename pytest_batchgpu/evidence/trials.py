@@ -18,6 +18,8 @@ class StopEvidence(Struct, kw_only=True):
     stop: str
     """As a schedule spells it."""
     at_s: float
+    working_s: float = 0.0
+    """From the job's first sign of work until this stop was due."""
     restarted_s: float | None = None
     """None if the job lived through it."""
     recovery_s: float | None = None

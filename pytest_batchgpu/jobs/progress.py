@@ -18,6 +18,7 @@ class Progress:
         self.moved_at = time.monotonic()
         self.first_move_at: float | None = None
         self.due = False
+        self.working_s = 0.0
         self.flowing = asyncio.Event()
         """Cleared while a stop is due, so that the job gets no further than where it was placed."""
         self._records = records
@@ -57,6 +58,7 @@ class Progress:
 
     def trip(self) -> None:
         self._stop, self.due = None, True
+        self.working_s = self.moved_at - (self.first_move_at or self.moved_at)
         self.flowing.clear()
 
     def charge_to(self, stop: StopEvidence) -> None:

@@ -134,7 +134,7 @@ class TrialRun:
         proxy, progress = self._job.proxy, self._progress
         if proxy and stop.moment != "end":
             await asyncio.sleep(_SETTLE_S[self._live])
-        evidence = StopEvidence(stop=str(stop), at_s=self._now())
+        evidence = StopEvidence(stop=str(stop), at_s=self._now(), working_s=progress.working_s)
         if stop.kind == "outage" and proxy:
             proxy.down = True
             progress.flowing.set()

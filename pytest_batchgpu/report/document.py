@@ -9,9 +9,11 @@ from pytest_batchgpu.checks import timeline
 from pytest_batchgpu.checks.conclusion import Conclusion, conclude
 from pytest_batchgpu.checks.pairs import pair_up
 from pytest_batchgpu.checks.reuse import MODES, Mode, mode_of
-from pytest_batchgpu.checks.schedule import GATES
+from pytest_batchgpu.checks.schedule import GATES, window_stage
 from pytest_batchgpu.checks.stats import percentile, wilson
+from pytest_batchgpu.checks.window import forecast_of
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
+from pytest_batchgpu.evidence.forecast import Forecast
 from pytest_batchgpu.evidence.run import FORMAT, NoEvidence, Run, StageEvidence
 from pytest_batchgpu.evidence.samples import Usage
 from pytest_batchgpu.evidence.steps import Step
@@ -47,7 +49,7 @@ class StepFigures(Struct, kw_only=True):
     became_right: list[str]
 
 
-class Report(Conclusion, kw_only=True):
+class Report(Conclusion, kw_only=True, omit_defaults=True):
     format: int
     demo: bool
     stages: list[StepFigures]
@@ -62,6 +64,7 @@ class Report(Conclusion, kw_only=True):
     changed_since_baseline: list[str] | None
     overrides: list[str]
     notes: list[str]
+    window: Forecast | None = None
 
 
 def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str] = ()) -> Report:
@@ -89,6 +92,7 @@ def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str]
         else None,
         overrides=list(overrides),
         notes=run.notes,
+        window=_window(StageEvidence(run, window_stage(run))),
     )
 
 
@@ -97,7 +101,7 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
     scored = any(outcome.correct is not None for outcome in step.outcomes)
     correct = sum(bool(outcome.correct) for outcome in step.outcomes) if scored else None
     tokens = [outcome.output_tokens for outcome in answered if outcome.output_tokens is not None]
-    pairs = pair_up(stage, step, any_size=step.name in ("long_inputs", *MODES))
+    pairs = pair_up(stage, step)
     return StepFigures(
         stage=stage.number,
         step=step.name,
@@ -146,6 +150,13 @@ def _peak(stages: Sequence[StepFigures]) -> int | None:
         ):
             return size
     return None
+
+
+def _window(stage: StageEvidence) -> Forecast | None:
+    try:
+        return forecast_of(stage) if stage.run.settings.window else None
+    except NoEvidence:
+        return None
 
 
 def _study(stage: StageEvidence) -> Iterator[tuple[str, Mode]]:

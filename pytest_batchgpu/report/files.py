@@ -17,7 +17,10 @@ def write_report_json(folder: Path, report: Report) -> None:
 
 
 def write_reports(folder: Path, run: Run, report: Report) -> None:
+    from pytest_batchgpu.report.html import render_html  # Not needed until the run has ended.
+
     write_report_json(folder, report)
+    write_atomically(folder / "report.html", render_html(folder, run, report))
     write_atomically(folder / "baseline.json", _pretty(baseline_of(run)))
     summary = render_markdown(report)
     write_atomically(folder / "summary.md", summary)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.reuse import Mode
+from pytest_batchgpu.evidence.forecast import Forecast
 from pytest_batchgpu.report.document import Report, StepFigures
 
 Table = list[list[str]]
@@ -40,7 +41,11 @@ _STUDY_ROWS: dict[str, Callable[[Mode], str]] = {
 
 def tables(report: Report) -> dict[str, Table]:
     """Those that this run has something for, by title."""
-    every = {"Steps": _steps(report), "Reuse or reload": _study(report)}
+    every = {
+        "Steps": _steps(report),
+        "Reuse or reload": _study(report),
+        "Window": _window(report.window) if report.window else [],
+    }
     return {title: table for title, table in every.items() if table}
 
 
@@ -69,6 +74,24 @@ def _steps(report: Report) -> Table:
     columns = [[name, *map(show, steps)] for name, show in _STEP_COLUMNS.items()]
     filled = [column for column in columns if set(column[1:]) - {"n/a"}]
     return [list(row) for row in zip(*filled, strict=True)]
+
+
+def _window(forecast: Forecast) -> Table:
+    rows = [
+        ["Forecast", f"{forecast.records:,} records"],
+        ["Time available", units.duration(forecast.deadline_s)],
+        ["Median finish", units.duration(forecast.forecast_s["p50"])],
+        ["95th-percentile finish", units.duration(forecast.forecast_s["p95"])],
+        ["At peak speed (naive)", units.duration(forecast.naive_s)],
+        ["Chance of finishing", units.share(forecast.chance)],
+        ["Expected remainder", f"{forecast.expected_remainder:,.0f}"],
+        ["Most records that fit", f"{forecast.most_records:,}"],
+    ]
+    rows += [[f"Time: {name}", units.duration(s)] for name, s in forecast.spent_s.items() if s]
+    for offer, cost in forecast.cost.items():
+        rows.append([f"Cost per batch, {offer}", units.number(cost.per_batch)])
+        rows.append([f"Cost per 1,000 correct, {offer}", units.number(cost.per_1000_correct)])
+    return rows
 
 
 def _study(report: Report) -> Table:

@@ -123,6 +123,31 @@ class Study(Table, frozen=True):
     container_start: Seconds = 0.0
 
 
+class Window(Table, frozen=True):
+    start: str | None = None
+    end: str | None = None
+    timezone: str | None = None
+    date: str | None = None
+    duration: Timeout | None = None
+    preparation: Seconds = 0.0
+    model_load: Seconds | None = None
+    handback: Seconds = 0.0
+    input_cutoff: str | None = None
+
+    records: Count | None = None
+    input: str | None = None
+    max_remainder: Tally | str = 0
+
+    interruptions_per_hour: Amount = 0.0
+    restart_wait: Seconds = 0.0
+    auto_restart: bool | None = None
+    extension_owner: str | None = None
+    staffed_hours: str | None = None
+
+    price_per_hour: Amount | None = None
+    spot_price_per_hour: Amount | None = None
+
+
 class Settings(Table, frozen=True):
     model: str | None = None
     engine: EngineKind | None = None
@@ -150,6 +175,7 @@ class Settings(Table, frozen=True):
     job: Job = Job()
     reuse: bool = False
     study: Study = Study()
+    window: Window | None = None
     baseline: str | None = None
     allow_partial: bool = False
 

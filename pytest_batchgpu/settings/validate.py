@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from datetime import date, time
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ from msgspec import inspect
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.window import window_conflicts
 from pytest_batchgpu.text import did_you_mean
 
 _SCHEMA = inspect.type_info(Settings)
@@ -53,6 +55,8 @@ def _normalise(value: Any, expected: inspect.Type, key: str) -> Any:
                     return parse(value)
                 except ValueError as error:
                     raise InputError(f"The setting {key} = {value!r} is wrong: {error}.") from None
+            case inspect.StrType(), date() | time():  # TOML has these without quotes.
+                return value.isoformat()
             case inspect.LiteralType(), str() if value not in kind.values:
                 hint = did_you_mean(value, map(str, kind.values))
                 raise InputError(f"The setting {key} cannot be {value!r}. {hint}")
@@ -117,6 +121,8 @@ def _conflicts(settings: Settings) -> Iterator[str]:
             "A limit on the drain or on redone work is set, but no stage is a rehearsal."
             " Set rehearse = true on one."
         )
+    if settings.window:
+        yield from window_conflicts(settings.window)
     if owned := _OWNED_BY_THE_RUN & settings.sampling.keys():
         yield f"sampling.{min(owned)} is set by the run itself. Remove it from [sampling]."
     for number, stage in enumerate(settings.stage, 1):

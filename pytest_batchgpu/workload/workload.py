@@ -11,6 +11,7 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import one_line
 from pytest_batchgpu.workload.practice import practice_examples, practice_records
 from pytest_batchgpu.workload.prompts import GSM8K_TEMPLATE, Prompter
+from pytest_batchgpu.workload.real_input import RealInput
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.scorers import Score, Scorer, make_scorer
 from pytest_batchgpu.workload.sources import load_records
@@ -24,6 +25,7 @@ class Workload:
     """Shuffled once by the seed. Every sample is a prefix of this order."""
     prompter: Prompter
     scorer: Scorer
+    real_input: RealInput | None = None
 
     def __len__(self) -> int:
         return len(self.records)

@@ -1,0 +1,195 @@
+"""The batch fits its window on 95 nights in 100, and nothing needs someone who is not there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.gate import decide, gate
+from pytest_batchgpu.checks.resume import resume
+from pytest_batchgpu.evidence.forecast import Forecast
+from pytest_batchgpu.evidence.run import NoEvidence, StageEvidence
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.settings.schema import Window
+from pytest_batchgpu.settings.window import (
+    Night,
+    acceptable_remainder,
+    is_staffed,
+    night_of,
+    shortest_night,
+)
+
+if TYPE_CHECKING:
+    from pytest_batchgpu.forecast.simulation import JobModel
+
+_MARGIN = 1.1
+"""A prompt this much longer than a measured one still counts as measured."""
+_STRAY_SHARE = 0.05
+
+
+@gate
+def window(stage: StageEvidence) -> Verdict:
+    settings, night, job, found = _forecast(stage)
+    acceptable = acceptable_remainder(settings, job.records)
+    faults = [
+        *_unmeasured_lengths(stage, job),
+        *_unproven_restarts(stage, settings, night, found),
+        *(
+            _too_slow(stage, settings, night, job, found)
+            if found.remainder_p95 > acceptable
+            else ()
+        ),
+    ]
+    p50, p95 = (_when(night, found.forecast_s[name]) for name in ("p50", "p95"))
+    figures = [
+        f"{found.records:,} records finish after {p50} at the median, and {p95} at the 95th"
+        f" percentile. They have {_when(night, found.deadline_s)}.",
+        f"The chance of finishing is {units.share(found.chance)}, and at most"
+        f" {found.most_records:,} records fit. Peak speed alone would promise"
+        f" {units.duration(found.naive_s)}.",
+    ]
+    if job.slowdown > 1:
+        figures.append(
+            f"Your job ran {job.slowdown:.1f} times slower than the stage,"
+            " and the forecast uses its pace."
+        )
+    return decide(
+        not faults,
+        "\n".join([*faults, *figures]),
+        observed=found.forecast_s["p95"],
+        limit=found.deadline_s,
+        samples=len(job.pace.lengths),
+        unproven=list(_assumptions(stage, settings, night, job, found)),
+    )
+
+
+def forecast_of(stage: StageEvidence) -> Forecast:
+    return _forecast(stage)[-1]
+
+
+def _forecast(stage: StageEvidence) -> tuple[Window, Night, JobModel, Forecast]:
+    pace_step = stage.step("soak") if stage.plan.soak_s else stage.main
+    # Only now: numpy is slow to import, and the first request should not wait for it.
+    from pytest_batchgpu.forecast.model import forecast, job_model
+
+    settings = stage.run.settings.window
+    if settings is None:
+        raise NoEvidence("No evidence: there is no [window] table.")
+    night = night_of(settings, stage.run.began)
+    job = job_model(stage, pace_step, settings, night)
+    return settings, night, job, forecast(stage, pace_step, settings, night, job)
+
+
+def _too_slow(
+    stage: StageEvidence, settings: Window, night: Night, job: JobModel, found: Forecast
+) -> Iterator[str]:
+    from pytest_batchgpu.forecast.model import percentile
+    from pytest_batchgpu.forecast.simulation import simulate
+
+    acceptable, over_s = (
+        acceptable_remainder(settings, job.records),
+        found.forecast_s["p95"] - job.deadline_s,
+    )
+    yield (
+        f"It does not fit: one night in 20 leaves {found.remainder_p95:,.0f} records or more"
+        f" unfinished, and {acceptable:,.0f} are acceptable."
+    )
+    fixes = [f"send at most {found.most_records:,} records"] if found.most_records else []
+    if math.isinf(over_s):
+        yield "Interruptions come faster than the job recovers from them."
+    else:
+        owner = (
+            f" ({settings.extension_owner} owns an extension)" if settings.extension_owner else ""
+        )
+        fixes.append(f"make the window {units.duration(over_s)} longer{owner}")
+    for fix, other in [
+        ("have the input ready when the window opens", replace(job, input_at_s=0)),
+        ("use a machine that is not interrupted", replace(job, interruptions_per_s=0)),
+    ]:
+        if percentile(simulate(other).remainder, 95) <= acceptable:
+            fixes.append(fix)
+            if other.input_at_s < job.input_at_s:
+                yield f"The input arrives too late, after {_when(night, job.input_at_s)}."
+    yield f"To make it fit, {', or '.join(fixes or ['shorten the start-up, or the waits'])}."
+    if any(later.batch_size > job.batch_size for later in stage.run.plan[stage.number :]):
+        yield f"This is the pace at batch {job.batch_size}. The plan's later stages may be faster."
+
+
+def _unmeasured_lengths(stage: StageEvidence, job: JobModel) -> Iterator[str]:
+    if (real := stage.run.real_input) is None:
+        return
+    longest = max(o.prompt_chars for step in stage.saved.steps for o in step.answered)
+    low, high = job.pace.lengths.min(), job.pace.lengths.max()
+    strays = sum(not low / 2 <= length <= high * _MARGIN for length in real.by_size) / len(
+        real.by_size
+    )
+    if real.longest > longest * _MARGIN:
+        yield (
+            f"The real input's lengths lie outside those measured: its longest prompt has"
+            f" {real.longest:,} characters, and the longest answered had {longest:,}."
+            " Run a rehearsal stage with this window.input."
+        )
+    elif strays > _STRAY_SHARE:
+        yield (
+            f"The real input's lengths lie outside those measured: {units.share(strays)} of it is"
+            f" unlike the {low:,.0f} to {high:,.0f} characters that set the pace."
+            " Give this stage a soak, or a longer one: it runs on a sample of the real input."
+        )
+
+
+def _unproven_restarts(
+    stage: StageEvidence, settings: Window, night: Night, found: Forecast
+) -> Iterator[str]:
+    if settings.interruptions_per_hour and resume(stage).failed:
+        yield (
+            "Interruptions are expected, but no job has been shown to resume after one."
+            " The resume gate of a rehearsal stage has to pass."
+        )
+    if settings.auto_restart is False:
+        minutes = range(0, math.ceil(max(1, min(found.forecast_s["p95"], night.length_s))), 60)
+        alone = next((at for at in minutes if not is_staffed(settings, night.clock(at))), None)
+        if alone is not None:
+            clock = night.clock(alone)
+            yield (
+                "A restart needs a person,"
+                f" and nobody is there{f' at {clock:%H:%M}' if clock else ''}."
+                " Make the restart automatic, or cover the job with window.staffed_hours."
+            )
+
+
+def _assumptions(
+    stage: StageEvidence, settings: Window, night: Night, job: JobModel, found: Forecast
+) -> Iterator[str]:
+    run = stage.run
+    if not job.pace.steady:
+        yield (
+            "The steady pace: the forecast's step was mostly fill and drain. Give the stage a soak."
+        )
+    if run.real_input is None:
+        yield "That the real records are like the dataset's. Name them in window.input."
+    elif not stage.plan.soak_s:
+        yield "That the real answers are as long as the dataset's. Give the stage a soak."
+    if run.start_s is None and settings.model_load is None:
+        yield "The model's load time: the server was already running. Set window.model_load."
+    if not settings.interruptions_per_hour:
+        yield "The forecast assumes no interruption. Set window.interruptions_per_hour."
+    elif settings.auto_restart is None:
+        yield "That a restart is automatic. Say so in window.auto_restart."
+    if found.chance < 1 and not (
+        settings.extension_owner and is_staffed(settings, night.clock(night.length_s))
+    ):
+        yield "That the window can be extended on a bad night: no owner is there when it ends."
+    short = shortest_night(settings, night)
+    if short.length_s - settings.handback < found.forecast_s["p95"] <= job.deadline_s:
+        yield (
+            f"The night of {short.clock(0):%Y-%m-%d},"
+            f" which a clock change cuts to {units.duration(short.length_s)}."
+        )
+
+
+def _when(night: Night, seconds: float) -> str:
+    clock = night.clock(seconds) if abs(seconds) < 7 * 86400 else None
+    return units.duration(seconds) + (f" ({clock:%a %H:%M %Z})" if clock else "")

@@ -1,0 +1,145 @@
+"""From a stage's evidence and the ``[window]`` table to a forecast."""
+
+import math
+import statistics
+from dataclasses import replace
+
+import numpy as np
+
+from pytest_batchgpu.checks import timeline
+from pytest_batchgpu.evidence.forecast import Cost, Forecast
+from pytest_batchgpu.evidence.run import NoEvidence, StageEvidence
+from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.forecast.pace import Floats, measure_pace
+from pytest_batchgpu.forecast.simulation import JobModel, simulate
+from pytest_batchgpu.settings.schema import Window
+from pytest_batchgpu.settings.window import Night
+
+_SLOWER = 1.2
+"""Below this, a job's pace cannot be told from the stage's by one short trial."""
+
+
+def job_model(stage: StageEvidence, step: Step, window: Window, night: Night) -> JobModel:
+    """``step`` sets the pace."""
+    if not step.answered:
+        raise NoEvidence(
+            "No evidence: no request was answered, so there is no pace to forecast from."
+        )
+    if step.arrival_rate:
+        raise NoEvidence(
+            "No evidence: a paced stage does not keep the engine full. Give it a soak."
+        )
+    run, real = stage.run, stage.run.real_input
+    resume = stage.saved.resume
+    restarts = [
+        s for trial in (resume.trials if resume else []) for s in trial.stops if s.restarted_s
+    ]
+    live = restarts[0] if restarts else None
+    job_start_s = (live.recovery_s or 0.0) if live else 0.0
+    # A job that loads its own model has shown that load in its recovery time.
+    own_model = resume is not None and bool(restarts) and resume.trials[0].calls is None
+    measured_load_s = 0.0 if own_model else run.start_s or 0.0
+    kills = [stop.redone for stop in restarts if stop.stop.startswith("kill")]
+    return JobModel(
+        records=window.records or (real.records if real else 0),
+        batch_size=step.batch_size,
+        pace=measure_pace(step, waves=run.settings.feed == "waves"),
+        slowdown=job_slowdown(stage),
+        lengths=_floats(real.by_size if real else [o.prompt_chars for o in step.answered]),
+        lengths_in_order=_floats(real.by_order) if real else None,
+        last_lengths=_floats(real.last) if real else None,
+        ready_s=window.preparation,
+        input_at_s=night.input_at_s,
+        load_s=job_start_s + (measured_load_s if window.model_load is None else window.model_load),
+        interruptions_per_s=window.interruptions_per_hour / 3600,
+        restart_wait_s=window.restart_wait,
+        redone_records=max(kills[0], statistics.fmean(kills)) if kills else 0.0,
+        deadline_s=night.length_s - window.handback,
+    )
+
+
+def job_slowdown(stage: StageEvidence) -> float:
+    """How much longer the user's job took than the stage did, to finish as many records."""
+    resume, main = stage.saved.resume, stage.main
+    if resume is None or resume.own_job or not (resume.trials and resume.trials[0].stops):
+        return 1.0
+    stop = resume.trials[0].stops[0]
+    ends = sorted(outcome.ended_s - main.started_s for outcome in main.outcomes)
+    if not (stop.finished and ends):
+        return 1.0
+    ours = ends[min(stop.finished, len(ends)) - 1] * max(1, stop.finished / len(ends))
+    return stop.working_s / ours if stop.working_s > _SLOWER * ours + 0.5 else 1.0
+
+
+def forecast(
+    stage: StageEvidence, step: Step, window: Window, night: Night, job: JobModel
+) -> Forecast:
+    nights = simulate(job)
+    return Forecast(
+        stage=stage.number,
+        records=job.records,
+        measured_on=step.label,
+        opens=opens.isoformat() if (opens := night.clock(0)) else None,
+        length_s=night.length_s,
+        deadline_s=job.deadline_s,
+        forecast_s={f"p{percent}": percentile(nights.finish_s, percent) for percent in (50, 95)},
+        naive_s=job.records / _peak_records_per_s(step),
+        chance=float(np.mean(nights.finish_s <= job.deadline_s)),
+        expected_remainder=float(nights.remainder.mean()),
+        remainder_p95=percentile(nights.remainder, 95),
+        most_records=_most_records(job),
+        spent_s=nights.spent_s | {"handing back": window.handback},
+        cost=_costs(stage, window, job),
+    )
+
+
+def percentile(values: Floats, percent: float) -> float:
+    return float(np.percentile(values, percent, method="inverted_cdf"))
+
+
+def _most_records(job: JobModel) -> int:
+    """The largest batch that is whole by the deadline on 95 nights in 100."""
+
+    def fits(records: int) -> bool:
+        return percentile(simulate(replace(job, records=records)).finish_s, 95) <= job.deadline_s
+
+    records = job.records
+    for _ in range(2):  # The drain and the luck depend a little on the size.
+        sized = replace(job, records=max(records, job.batch_size))
+        records = math.floor(percentile(simulate(sized).capacity, 5))
+    records, cut = max(records, 1), max(1, records // 1000)
+    while records > 0 and not fits(records):
+        records, cut = records - cut, 2 * cut
+    return max(records, job.records if fits(job.records) else 0)
+
+
+def _peak_records_per_s(step: Step) -> float:
+    """The figure that a speed test invites: the best second, all night."""
+    mean, peak = len(step.answered) / step.elapsed_s, timeline.peak_tokens_per_s(step)
+    tokens = statistics.fmean(outcome.output_tokens or 0 for outcome in step.answered)
+    return max(mean, peak / tokens) if peak and tokens else mean
+
+
+def _costs(stage: StageEvidence, window: Window, job: JobModel) -> dict[str, Cost]:
+    """Billed from the window's start until the GPU is back. Beside spot, on demand never stops."""
+    main, spot = stage.main, window.spot_price_per_hour
+    correct = job.records * sum(outcome.good for outcome in main.outcomes) / len(main.ids)
+    offers = {
+        "on demand": (
+            window.price_per_hour,
+            job if spot is None else replace(job, interruptions_per_s=0),
+        ),
+        "spot": (spot, job),
+    }
+    costs = {}
+    for name, (price, model) in offers.items():
+        if price is not None:
+            total = price * (float(simulate(model).finish_s.mean()) + window.handback) / 3600
+            costs[name] = Cost(
+                per_batch=total, per_1000_correct=1000 * total / correct if correct else None
+            )
+    return costs
+
+
+def _floats(values: list[int] | list[float]) -> Floats:
+    return np.array(values, float)

@@ -1,0 +1,133 @@
+"""How long a record holds its place in a full engine.
+
+With B records always in flight, a batch takes the sum of these times divided by B (Little's law).
+That needs latencies from a full engine: in the drain, records run faster than they will all night.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_batchgpu.evidence.steps import Outcome, Step
+
+Floats = NDArray[np.float64]
+_PER_BIN = 15
+_MAX_BINS = _MAX_BLOCKS = 8
+_LEAST_STEADY = 20
+
+
+@dataclass(frozen=True)
+class MeasuredPace:
+    lengths: Floats
+    """Of the prompts that it was measured on."""
+    knots: Floats
+    seconds: Floats
+    """The mean time at each of ``knots``, which are prompt lengths."""
+    errors: Floats
+    """The standard error of each."""
+    scatter: Floats
+    """Each record's time over the mean for its length."""
+    wander: float
+    """The relative standard error that shows between stretches of time."""
+    freedom: int
+    steady: bool
+    failure_rate: float
+
+    def at(self, lengths: Floats, seconds: Floats | None = None) -> Floats:
+        """Linear between knots, and along the last slope beyond them, if that rises."""
+        values = self.seconds if seconds is None else seconds
+        slope = 0.0
+        if len(self.knots) > 1 and self.seconds[-1] - self.seconds[-2] > 2 * self.errors[-2:].sum():
+            slope = (values[-1] - values[-2]) / (self.knots[-1] - self.knots[-2])
+        beyond = slope * np.maximum(0, lengths - self.knots[-1])
+        return np.asarray(np.interp(lengths, self.knots, values) + beyond)
+
+    def relative_error(self, lengths: Floats) -> float:
+        """Of the mean time over records of these lengths."""
+        weights = np.array([self.at(lengths, unit).mean() for unit in np.eye(len(self.knots))])
+        sampling = math.hypot(*(weights * self.errors)) / self.at(lengths).mean()
+        return max(float(sampling), self.wander)
+
+
+def measure_pace(step: Step, *, waves: bool) -> MeasuredPace:
+    outcomes = sorted(step.outcomes, key=lambda outcome: outcome.started_s)
+    sample, scale, steady = (_waves if waves else _continuous)(outcomes, step.batch_size)
+    sample = [outcome for outcome in sample if outcome.error is None] or step.answered
+    lengths = np.array([outcome.prompt_chars for outcome in sample], float)
+    times = scale * np.maximum(1e-6, [outcome.wait_s for outcome in sample])
+
+    bins = _bins(lengths)
+    means = np.array([times[members].mean() for members in bins])
+    scatter = times.copy()
+    for members, mean in zip(bins, means, strict=True):
+        scatter[members] /= mean
+    # Records that share the engine share its moods, so they are not independent measurements.
+    blocks = min(_MAX_BLOCKS, len(sample) // step.batch_size)
+    block_means = np.array([block.mean() for block in np.array_split(scatter, max(1, blocks))])
+    wander = float(block_means.std(ddof=1) / math.sqrt(blocks)) if blocks > 1 else 0.0
+    late = scatter[-max(1, len(sample) // 3) :].mean()
+    if blocks > 2 and late > 1 + wander:  # It slowed down, and the night is longer than the soak.
+        means *= late
+    return MeasuredPace(
+        lengths=lengths,
+        knots=np.array([lengths[members].mean() for members in bins]),
+        seconds=means,
+        errors=np.array([_standard_error(times[members]) for members in bins]),
+        scatter=scatter,
+        wander=wander,
+        freedom=max(3, blocks - 1 if blocks > 1 else len(sample) - len(bins)),
+        steady=steady,
+        failure_rate=len(step.failed) / len(outcomes),
+    )
+
+
+def _continuous(outcomes: list[Outcome], batch_size: int) -> tuple[list[Outcome], float, bool]:
+    """The records to measure on, a factor for their latencies, and whether that is steady state."""
+    drain_from = outcomes[-1].started_s
+    # Cut by start, not by end, or the long records would be the ones left out.
+    full = next(n for n, outcome in enumerate(outcomes) if outcome.ended_s >= drain_from)
+    if full - batch_size >= max(batch_size, _LEAST_STEADY):
+        return outcomes[batch_size:full], 1.0, True
+    answered = [outcome for outcome in outcomes if outcome.error is None]
+    early = [outcome for outcome in answered if outcome.ended_s <= drain_from]
+    if len(early) < 3:
+        return outcomes, 1.0, False
+    # Too short for that. Ask how long all of them would have taken at the early ones' speed.
+    sizes, early_sizes = (
+        np.array([o.output_tokens or o.output_chars for o in each], float)
+        for each in (answered, early)
+    )
+    early_times = np.array([outcome.wait_s for outcome in early])
+    spread = early_sizes.var()
+    slope = np.cov(early_sizes, early_times, bias=True)[0, 1] / spread if spread else 0.0
+    slope = np.clip(slope, 0, early_times.mean() / max(1, early_sizes.mean()))
+    expected = early_times.mean() + slope * (sizes.mean() - early_sizes.mean())
+    return outcomes, max(1.0, float(expected / np.mean([o.wait_s for o in answered]))), False
+
+
+def _waves(outcomes: list[Outcome], batch_size: int) -> tuple[list[Outcome], float, bool]:
+    """Each record holds its place until its whole wave has ended."""
+    whole = outcomes[: max(1, len(outcomes) // batch_size) * batch_size]
+    span = max(outcome.ended_s for outcome in whole) - whole[0].started_s
+    busy = sum(outcome.ended_s - outcome.started_s for outcome in whole)
+    return whole, span * batch_size / max(busy, 1e-6), len(whole) >= 3 * batch_size
+
+
+def _bins(lengths: Floats) -> list[NDArray[np.intp]]:
+    """Records of like length. A bin ends where lengths double, so rare long ones get their own."""
+    order = np.argsort(lengths, kind="stable")
+    ordered, size = lengths[order], max(_PER_BIN, len(lengths) // _MAX_BINS)
+    cuts = [0]
+    for index in range(1, len(order)):
+        start = ordered[cuts[-1]]
+        filled = min(index - cuts[-1], len(order) - index) >= size and ordered[index] > 1.2 * start
+        if ordered[index] > ordered[index - 1] and (filled or ordered[index] > 2 * start):
+            cuts.append(index)
+    return np.split(order, cuts[1:])
+
+
+def _standard_error(values: Floats) -> float:
+    """One value alone could be anything."""
+    return float(values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else values[0] / 2)

@@ -1,0 +1,144 @@
+"""Plays the whole job through many times: start-up, records, retries, interruptions, the drain."""
+
+import heapq
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_batchgpu.forecast.pace import Floats, MeasuredPace
+
+NIGHTS = 4000
+_MAX_INTERRUPTIONS = 3000
+"""A job that has not finished after so many is taken never to finish."""
+_DRAIN_BUDGET = 100_000
+
+
+@dataclass(frozen=True)
+class JobModel:
+    records: int
+    batch_size: int
+    pace: MeasuredPace
+    slowdown: float
+    """Of the job's pace against the measured one."""
+    lengths: Floats
+    """Representative of all the prompts."""
+    lengths_in_order: Floats | None
+    last_lengths: Floats | None
+    ready_s: float
+    """When preparation is done."""
+    input_at_s: float
+    load_s: float
+    interruptions_per_s: float
+    restart_wait_s: float
+    redone_records: float
+    deadline_s: float
+
+
+@dataclass(frozen=True)
+class Nights:
+    """One value for each simulated night."""
+
+    finish_s: Floats
+    remainder: Floats
+    capacity: Floats
+    """Records that there was time for."""
+    spent_s: dict[str, float]
+    """Where the time went, on average."""
+
+
+def simulate(job: JobModel, seed: int = 0) -> Nights:
+    rng, pace = np.random.default_rng(seed), job.pace
+    mean_s = float(pace.at(job.lengths).mean()) * job.slowdown
+    lanes = min(job.batch_size, job.records)
+    # What we do not know about the pace, and what varies from one batch to the next.
+    error = pace.relative_error(job.lengths) * np.clip(rng.standard_t(pace.freedom, NIGHTS), -6, 6)
+    speed = np.exp(error)
+    luck = np.exp(rng.normal(0, pace.scatter.std() / math.sqrt(job.records), NIGHTS))
+    records_s = job.records * mean_s / lanes * speed * luck
+    retries_s = records_s * pace.failure_rate / (1 - pace.failure_rate)
+    drain_s = rng.choice(_drains(job, lanes, np.random.default_rng(seed)), NIGHTS) * speed
+    needed = records_s + retries_s + drain_s
+
+    # At a stop, each record in flight has lost its age, which longer records weigh on more.
+    lost_s = mean_s * (float(np.mean(pace.scatter**2)) / 2 + job.redone_records / lanes)
+    begins = max(job.ready_s + job.load_s, job.input_at_s)
+    finish, by_deadline, stops = _with_interruptions(job, needed, begins, lost_s, rng)
+
+    done = np.minimum(1, by_deadline / (records_s + retries_s))
+    left = np.ceil(job.records * (1 - _share_of_records(job, done)))
+    # Late by less than the drain: what is left is a part of the last batch.
+    draining = np.ceil(lanes * np.clip((needed - by_deadline) / mean_s, 0, 1))
+    remainder = np.where(finish <= job.deadline_s, 0, np.maximum(1, np.maximum(left, draining)))
+    waiting_s = float(stops.mean()) * job.restart_wait_s
+    return Nights(
+        finish_s=finish,
+        remainder=np.minimum(job.records, remainder),
+        capacity=np.maximum(0, by_deadline - drain_s) * job.records / (records_s + retries_s),
+        spent_s={
+            "preparation": job.ready_s,
+            "model load": job.load_s,
+            "waiting for input": begins - job.ready_s - job.load_s,
+            "records": float(records_s.mean()),
+            "retries": float(retries_s.mean()),
+            "waiting for a machine": waiting_s,
+            "recovery and redone work": max(
+                0.0, float(np.mean(finish - needed)) - begins - waiting_s
+            )
+            if stops.any()
+            else 0.0,
+            "drain": float(drain_s.mean()),
+        },
+    )
+
+
+def _with_interruptions(
+    job: JobModel, needed: Floats, begins: float, lost_s: float, rng: np.random.Generator
+) -> tuple[Floats, Floats, Floats]:
+    """Each night's finish, its seconds of kept work by the deadline, and its interruptions."""
+    if not job.interruptions_per_s:
+        return begins + needed, np.full(NIGHTS, max(0.0, job.deadline_s - begins)), np.zeros(NIGHTS)
+    finish, now = np.full(NIGHTS, np.inf), np.full(NIGHTS, begins)
+    kept, by_deadline, stops = np.zeros(NIGHTS), np.zeros(NIGHTS), np.zeros(NIGHTS)
+    reload_s = 0.0  # The first load is already in ``begins``.
+    for _ in range(_MAX_INTERRUPTIONS):
+        life = rng.exponential(1 / job.interruptions_per_s, NIGHTS)
+        works_from, works_for = now + reload_s, np.maximum(0, life - reload_s)
+        ends = np.isinf(finish) & (kept + works_for >= needed)
+        finish[ends] = (works_from + needed - kept)[ends]
+        gained = np.maximum(0, works_for - lost_s)
+        reaches_deadline = now + life >= job.deadline_s
+        by_deadline += np.where(
+            reaches_deadline, np.maximum(0, job.deadline_s - works_from), gained
+        )
+        kept += gained
+        stops += np.isinf(finish)
+        now, reload_s = now + life + job.restart_wait_s, job.load_s
+        if np.isfinite(finish).all() and now.min() >= job.deadline_s:
+            break
+    return finish, by_deadline, stops
+
+
+def _drains(job: JobModel, lanes: int, rng: np.random.Generator) -> list[float]:
+    """Give each last record to the first free lane, and see how far past an even split it ends."""
+    count = min(job.records, 4 * lanes + job.records % lanes)
+    drains = []
+    for _ in range(int(np.clip(_DRAIN_BUDGET // count, 8, 100))):
+        lengths = rng.choice(job.lengths, count)
+        if job.last_lengths is not None:
+            known = job.last_lengths[-count:]
+            lengths[-len(known) :] = known
+        times = job.pace.at(lengths) * rng.choice(job.pace.scatter, count) * job.slowdown
+        free_at = [0.0] * lanes
+        for seconds in times.tolist():
+            heapq.heapreplace(free_at, free_at[0] + seconds)
+        drains.append(max(0.0, max(free_at) - times.sum() / lanes))
+    return drains
+
+
+def _share_of_records(job: JobModel, share_of_work: Floats) -> Floats:
+    """They differ when the long records come first or last."""
+    if job.lengths_in_order is None:
+        return share_of_work
+    work = np.concatenate([[0], np.cumsum(job.pace.at(job.lengths_in_order))])
+    return np.interp(share_of_work, work / work[-1], np.linspace(0, 1, len(work)))

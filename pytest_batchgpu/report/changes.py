@@ -1,0 +1,96 @@
+"""The answers that changed, with their texts from records.jsonl."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_batchgpu.checks.baseline import counterpart, summary_of
+from pytest_batchgpu.checks.pairs import pair_up
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.reader import read_texts
+from pytest_batchgpu.evidence.run import Run, StageEvidence
+from pytest_batchgpu.evidence.steps import Outcome
+
+MAX_SHOWN = 400
+_MAX_CHARS = 1500
+_Key = tuple[int, str, str]
+
+
+class Change(NamedTuple):
+    after: Outcome
+    before_label: str
+    before_text: str
+    after_label: str
+    after_text: str
+
+
+class _Found(NamedTuple):
+    after: Outcome
+    batch_size: int
+    before: _Key
+    before_label: str
+    in_baseline: bool
+
+
+def changed_answers(run: Run, folder: Path) -> tuple[list[Change], int]:
+    """The first of them, losses before gains and later stages first, and how many there are."""
+    found = sorted(_find(run), key=lambda each: (each.after.good, -each.after.stage))
+    shown = found[:MAX_SHOWN]
+    wanted = [_key(each.after) for each in shown] + [
+        each.before for each in shown if not each.in_baseline
+    ]
+    texts, old_texts = _texts(folder, set(wanted)), {}
+    if run.baseline:
+        old_texts = _texts(
+            Path(run.baseline.name), {each.before for each in shown if each.in_baseline}
+        )
+    changes = [
+        Change(
+            each.after,
+            each.before_label,
+            (old_texts if each.in_baseline else texts).get(each.before, "(its text was not kept)"),
+            f"stage {each.after.stage} {each.after.step}, batch {each.batch_size}",
+            texts.get(_key(each.after), ""),
+        )
+        for each in shown
+    ]
+    return changes, len(found)
+
+
+def _find(run: Run) -> Iterator[_Found]:
+    for saved in run.stages:
+        stage = StageEvidence(run, saved.number)
+        for step in saved.steps:
+            for before, after, size in pair_up(stage, step):
+                if before.good != after.good:
+                    label = f"stage {before.stage} {before.step}, batch {size}"
+                    yield _Found(after, step.batch_size, _key(before), label, False)
+            compared = run.baseline and step.name == "main" and step.finished
+            if compared and run.baseline and (old := counterpart(run.baseline, summary_of(stage))):
+                flags = dict(zip(step.ids, old.good, strict=True))
+                for after in step.outcomes:
+                    if (flags.get(after.id) == "1") != after.good:
+                        yield _Found(
+                            after,
+                            step.batch_size,
+                            (old.stage, "main", after.id),
+                            "the baseline",
+                            True,
+                        )
+
+
+def _key(outcome: Outcome) -> _Key:
+    return outcome.stage, outcome.step, outcome.id
+
+
+def _texts(folder: Path, wanted: Collection[_Key]) -> dict[_Key, str]:
+    texts = {}
+    with contextlib.suppress(InputError):  # A committed baseline has no texts.
+        for line in read_texts(folder) if wanted else ():
+            if _key(line) in wanted:
+                text, half = line.error or line.text, _MAX_CHARS // 2
+                texts[_key(line)] = (
+                    text if len(text) <= _MAX_CHARS else f"{text[:half]} [...] {text[-half:]}"
+                )
+    return texts

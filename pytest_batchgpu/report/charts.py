@@ -1,0 +1,257 @@
+"""The report's charts, as Plotly figures. Colours are named here and chosen by the style sheet."""
+
+import html
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pytest_batchgpu.evidence.baseline import TrendPoint
+from pytest_batchgpu.evidence.forecast import Forecast
+from pytest_batchgpu.evidence.samples import Sample
+from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.evidence.trials import Resume
+from pytest_batchgpu.report.document import Report
+
+Figure = dict[str, Any]
+MAX_POINTS = 1200
+_MAX_TRIALS = 24
+_PHASES = {
+    "loading": "var(--c4)",
+    "warming": "var(--c2)",
+    "computing": "var(--c3)",
+    "recovering": "var(--c5)",
+}
+
+
+def by_batch_size(report: Report) -> Iterator[Figure]:
+    stages = [stage for stage in report.stages if stage.finished]
+    if not stages:
+        return
+    x = [f"{stage.batch_size}<br>stage {stage.stage}" for stage in stages]
+    speeds = [_line("answered", x, [stage.records_per_s for stage in stages], ".4g", "/s")]
+    if scored := [stage for stage in stages if stage.accuracy_interval]:
+        speeds.append(_line("correct", x, [stage.correct_per_s for stage in stages], ".4g", "/s"))
+    yield _figure("Throughput", speeds, "batch size", "records a second")
+    if scored:
+        y = [(stage.correct or 0) / stage.records for stage in scored]
+        bounds = [stage.accuracy_interval or (0, 0) for stage in scored]
+        trace = _line("accuracy", x, y, ".1%")
+        trace["customdata"] = bounds
+        trace["hovertemplate"] = "%{y:.1%} (%{customdata[0]:.1%} to %{customdata[1]:.1%})"
+        trace["error_y"] = {
+            "array": [high - value for value, (_, high) in zip(y, bounds, strict=True)],
+            "arrayminus": [value - low for value, (low, _) in zip(y, bounds, strict=True)],
+        }
+        figure = _figure("Accuracy, with 95% intervals", [trace], "batch size", "")
+        figure["layout"]["yaxis"]["tickformat"] = ".0%"
+        if floor := next((gate.limit for gate in report.gates if gate.name == "accuracy"), None):
+            figure["data"].append(
+                _line("floor", x, [floor] * len(x), ".1%")
+                | {"mode": "lines", "line": {"dash": "dash"}}
+            )
+        yield figure
+    tails = [
+        _line(name, x, [s.latency_s[name] for s in stages], ".4g", " s")
+        for name in ("p50", "p95", "p99")
+    ]
+    yield _figure("Latency", tails, "batch size", "seconds")
+
+
+def over_time(samples: Sequence[Sample], prefix: str = "") -> Iterator[Figure]:
+    """``samples`` are already thinned."""
+    t = [sample.t for sample in samples]
+
+    def lines(
+        scale: float, unit: str, **series: list[float | None] | list[int | None]
+    ) -> list[Figure]:
+        return [
+            _line(name.replace("_", " "), t, [v and v * scale for v in values], ".4g", unit)
+            | {"mode": "lines"}
+            for name, values in series.items()
+            if any(value is not None for value in values)
+        ]
+
+    charts = {
+        ("GPU", "%"): lines(
+            100,
+            "%",
+            utilization=[s.utilization for s in samples],
+            KV_cache=[s.kv_cache for s in samples],
+        ),
+        ("Memory", "GiB"): lines(
+            2**-30, " GiB", VRAM=[s.vram_bytes for s in samples], RAM=[s.ram_bytes for s in samples]
+        ),
+        ("Records in the engine", "records"): lines(
+            1, "", running=[s.running for s in samples], waiting=[s.waiting for s in samples]
+        ),
+    }
+    for (title, unit), traces in charts.items():
+        if traces:
+            figure = _figure(prefix + title, traces, "seconds", unit)
+            _shade_phases(figure, samples)
+            yield figure
+
+
+def study(report: Report, steps: Sequence[Step], samples: Sequence[Sample]) -> Iterator[Figure]:
+    modes = list(report.reuse)
+    loading = [
+        m.cold_start_per_question_s * len(s.ids)
+        for m, s in zip(report.reuse.values(), steps, strict=True)
+    ]
+    rest = [
+        mode.wall_clock_s - load for mode, load in zip(report.reuse.values(), loading, strict=True)
+    ]
+    yield _bars(
+        "Wall-clock time",
+        [_bar("starting engines", modes, loading), _bar("the rest", modes, rest)],
+        "seconds",
+    )
+    longest = max(step.elapsed_s for step in steps)
+    for step in steps:
+        inside = [s for s in samples if 0 <= s.t - step.started_s <= step.elapsed_s]
+        for figure in itertools.islice(over_time(inside, f"{step.name.title()}: "), 1):
+            figure["layout"]["xaxis"]["range"] = [step.started_s, step.started_s + longest]
+            yield figure
+
+
+def stops(resume: Resume) -> Figure:
+    """One row for each schedule: when the job ran, and where it was stopped."""
+    trials = resume.trials[:_MAX_TRIALS]
+    names = [f"{n}. {'live' if trial.live else 'replay'}" for n, trial in enumerate(trials, 1)]
+    running = _bar("job", names, [trial.elapsed_s for trial in trials])
+    running |= {
+        "hovertext": [trial.schedule for trial in trials],
+        "hovertemplate": "%{hovertext}: %{x:.3g} s",
+    }
+    marks = [
+        (name, stop) for name, trial in zip(names, trials, strict=True) for stop in trial.stops
+    ]
+    stopped = {
+        "name": "stop",
+        "mode": "markers",
+        "marker": {"symbol": "x", "size": 10},
+        "x": [stop.at_s for _, stop in marks],
+        "y": [name for name, _ in marks],
+        "hovertext": [f"{s.stop}: {s.finished} finished, {s.redone} redone" for _, s in marks],
+        "hovertemplate": "%{hovertext}",
+    }
+    return _bars("Stops and restarts", [running, stopped], "seconds", rows=len(trials))
+
+
+def window_bar(forecast: Forecast) -> Figure:
+    scale, unit = (3600, "hours") if forecast.length_s > 7200 else (60, "minutes")
+    parts = [
+        _bar(name, ["average night"], [s / scale])
+        for name, s in forecast.spent_s.items()
+        if 0 < s < math.inf
+    ]
+    ends = {"95th percentile": forecast.forecast_s["p95"], "at peak speed": forecast.naive_s}
+    finish = _bar("finish", list(ends), [seconds / scale for seconds in ends.values()])
+    figure = _bars(
+        "Where the time goes",
+        [*parts, finish | {"marker": {"color": "var(--soft)"}, "showlegend": False}],
+        unit,
+        rows=4,
+    )
+    end = forecast.deadline_s / scale
+    figure["layout"]["shapes"] = [
+        {
+            "type": "line",
+            "x0": end,
+            "x1": end,
+            "y0": 0,
+            "y1": 1,
+            "yref": "paper",
+            "line": {"color": "var(--fail)", "dash": "dash"},
+        }
+    ]
+    figure["layout"]["annotations"] = [
+        {
+            "x": end,
+            "y": 0,
+            "yref": "paper",
+            "text": "deadline ",
+            "showarrow": False,
+            "xanchor": "right",
+            "yanchor": "bottom",
+        }
+    ]
+    return figure
+
+
+def trend(points: Sequence[TrendPoint]) -> Iterator[Figure]:
+    x = [f"{n}. {html.escape(point.date)}" for n, point in enumerate(points, 1)]
+    accuracy = _figure(
+        "Accuracy by run", [_line("accuracy", x, [p.accuracy for p in points], ".1%")], "", ""
+    )
+    accuracy["layout"]["yaxis"]["tickformat"] = ".0%"
+    yield accuracy
+    speed = _line("answered", x, [point.records_per_s for point in points], ".4g", "/s")
+    yield _figure("Throughput by run", [speed], "", "records a second")
+    yield _figure(
+        "Latency by run", [_line("p99", x, [p.p99_s for p in points], ".4g", " s")], "", "seconds"
+    )
+
+
+def _shade_phases(figure: Figure, samples: Sequence[Sample]) -> None:
+    shapes: list[Figure] = []
+    start = samples[0].t
+    for phase, group in itertools.groupby(samples, lambda sample: sample.phase):
+        *_, last = group
+        if phase in _PHASES:
+            shapes.append(
+                {
+                    "type": "rect", "x0": start, "x1": last.t, "y0": 0, "y1": 1, "yref": "paper",
+                    "fillcolor": _PHASES[phase], "opacity": 0.18, "line": {"width": 0},
+                    "layer": "below", "name": phase,
+                    "showlegend": all(shape["name"] != phase for shape in shapes),
+                }
+            )  # fmt: skip
+        start = last.t
+    figure["layout"]["shapes"] = shapes
+
+
+def _line(
+    name: str, x: Sequence[object], y: Sequence[object], digits: str, unit: str = ""
+) -> Figure:
+    return {
+        "name": name,
+        "x": x,
+        "y": y,
+        "mode": "lines+markers",
+        "hovertemplate": f"%{{y:{digits}}}{unit}",
+    }
+
+
+def _bar(name: str, rows: Sequence[str], values: Sequence[float]) -> Figure:
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "y": rows,
+        "x": values,
+        "hovertemplate": "%{x:.4g}",
+    }
+
+
+def _bars(title: str, traces: list[Figure], unit: str, rows: int = 2) -> Figure:
+    figure = _figure(title, traces, unit, "")
+    figure["wide"] = rows > 2
+    figure["layout"] |= {
+        "barmode": "stack",
+        "hovermode": "closest",
+        "height": max(280, 150 + 24 * rows),
+    }
+    figure["layout"]["yaxis"] |= {"autorange": "reversed", "type": "category"}
+    return figure
+
+
+def _figure(title: str, traces: list[Figure], x: str, y: str) -> Figure:
+    layout = {
+        "xaxis": {"title": {"text": x}},
+        "yaxis": {"title": {"text": y}, "rangemode": "tozero"},
+        "hovermode": "x unified",
+        "height": 280,
+    }
+    return {"title": title, "data": traces, "layout": layout}

@@ -1,0 +1,67 @@
+"""report.html: one file that needs no network."""
+
+import importlib.resources
+from collections.abc import Iterable
+from pathlib import Path
+
+import jinja2
+import msgspec
+
+from pytest_batchgpu.checks.baseline import baseline_of
+from pytest_batchgpu.evidence.reader import read_samples
+from pytest_batchgpu.evidence.run import Run, StageEvidence
+from pytest_batchgpu.evidence.samples import Sample
+from pytest_batchgpu.report import charts
+from pytest_batchgpu.report.changes import changed_answers
+from pytest_batchgpu.report.document import Report
+from pytest_batchgpu.report.tables import remarks, tables
+from pytest_batchgpu.text import inert
+
+_PAGE = importlib.resources.files("pytest_batchgpu.report") / "page"
+_PLOTLY = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
+
+
+def render_html(folder: Path, run: Run, report: Report) -> str:
+    samples, last = _thinned(read_samples(folder)), StageEvidence(run, run.through)
+    study_steps = [last.step(name) for name in report.reuse]
+    history = baseline_of(run).trend
+    sections = {
+        "window": [charts.window_bar(report.window)] if report.window else [],
+        "batch": list(charts.by_batch_size(report)),
+        "time": list(charts.over_time(samples)),
+        "study": list(charts.study(report, study_steps, samples)) if study_steps else [],
+        "resume": [charts.stops(resume) for resume in report.resume.values() if resume.trials],
+        "trend": list(charts.trend(history)) if len(history) > 1 else [],
+    }
+    changes, changed = changed_answers(run, folder)
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    pages.filters["inert"] = lambda text: inert(text.replace("\t", "    "))
+    return pages.from_string((_PAGE / "report.html.j2").read_text("utf-8")).render(
+        report=report,
+        run=run,
+        gate_names=list(dict.fromkeys(gate.name for gate in report.gates)),
+        tables=tables(report),
+        remarks=remarks(report),
+        fingerprint=msgspec.structs.asdict(report.fingerprint),
+        sections=sections,
+        # With "<" escaped, nothing in the data can end its script element.
+        figures=msgspec.json.encode(sections).decode().replace("<", "\\u003c"),
+        changes=changes,
+        changed=changed,
+        style=(_PAGE / "report.css").read_text("utf-8"),
+        plotly=_PLOTLY.read_text("utf-8"),
+        script=(_PAGE / "report.js").read_text("utf-8"),
+    )
+
+
+def _thinned(samples: Iterable[Sample]) -> list[Sample]:
+    """An even choice of samples, however long the run was."""
+    kept: list[Sample] = []
+    stride = 1
+    for number, sample in enumerate(samples):
+        if number % stride == 0:
+            kept.append(sample)
+        if len(kept) > 2 * charts.MAX_POINTS:
+            del kept[1::2]
+            stride *= 2
+    return kept

@@ -1,0 +1,45 @@
+"""The user's real input: the lengths of all of it, and some of its records to try."""
+
+import heapq
+import random
+from typing import NamedTuple
+
+from msgspec import structs
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.workload.prompts import Prompter, prompt_length
+from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.sources import read_records
+
+SAMPLE_SIZE = 20_000
+_LONGEST = 64
+
+
+class RealInput(NamedTuple):
+    lengths: list[int]
+    sample: list[Record]
+    longest: list[Record]
+
+
+def read_real_input(path: str, settings: Settings, prompter: Prompter) -> RealInput:
+    """One pass. Its records are not scored, and their ids are kept apart from the dataset's."""
+    rng = random.Random(settings.seed)
+    lengths: list[int] = []
+    sample: list[Record] = []
+    longest: list[tuple[int, int, Record]] = []
+    for position, row in enumerate(
+        read_records(path, structs.replace(settings.data, answer_field=""))
+    ):
+        record = structs.replace(row, id=f"input:{row.id}")
+        lengths.append(prompt_length(prompter.body(record)))
+        if position < SAMPLE_SIZE:
+            sample.append(record)
+        elif (place := rng.randrange(position + 1)) < SAMPLE_SIZE:
+            sample[place] = record
+        keep = heapq.heappush if position < _LONGEST else heapq.heappushpop
+        keep(longest, (lengths[-1], position, record))
+    if not lengths:
+        raise InputError(f"window.input, {path}, is empty. Name the batch's real input.")
+    rng.shuffle(sample)
+    return RealInput(lengths, sample, [record for *_, record in sorted(longest, reverse=True)])

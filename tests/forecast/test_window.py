@@ -1,0 +1,259 @@
+"""The window gate, on an engine whose true pace is known: 10 at once, a second each."""
+
+import heapq
+import math
+import random
+from datetime import UTC, datetime
+
+import pytest
+
+from pytest_batchgpu import checks
+from pytest_batchgpu.checks.window import forecast_of
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.lengths import Lengths
+from pytest_batchgpu.evidence.trials import Ids, Resume, StopEvidence, Trial
+from pytest_batchgpu.settings.schema import Window
+from pytest_batchgpu.settings.validate import validate
+from pytest_batchgpu.settings.window import night_of
+from tests.evidence import last_stage
+from tests.support import stages
+
+NIGHT = {"start": "22:00", "end": "06:00", "timezone": "Europe/Berlin"}
+
+
+def measured(window, fields=lambda n: {}, records=400, feed="continuous"):
+    stage = last_stage(
+        lambda _, n: fields(n), stage=stages((records, 10)), window=window, feed=feed
+    )
+    free_at = [0.0] * 10
+    for number, outcome in enumerate(stage.main.outcomes):
+        if feed == "waves" and number % 10 == 0:
+            free_at = [max(free_at)] * 10
+        outcome.started_s = free_at[0]
+        outcome.ended_s = free_at[0] + (outcome.latency_s or 1)
+        heapq.heapreplace(free_at, outcome.ended_s)
+    stage.main.elapsed_s = max(free_at)
+    return stage
+
+
+def with_a_job(stage, *, redone=0, working_s=36.0, own=True):
+    stop = StopEvidence(
+        stop="kill@after:360",
+        at_s=40,
+        working_s=working_s,
+        restarted_s=40,
+        recovery_s=0,
+        finished=360,
+        redone=redone,
+    )
+    faults = dict.fromkeys(
+        ["missing", "duplicated", "unexpected", "failed", "misfiled", "vanished"], Ids()
+    )
+    trial = Trial(
+        schedule=stop.stop,
+        live=True,
+        records=400,
+        elapsed_s=45,
+        stops=[stop],
+        failure=None,
+        torn=0,
+        calls=400,
+        repeated_calls=0,
+        answers_matched=400,
+        **faults,
+    )
+    stage.saved.resume = Resume(own_job=own, batch_size=10, trials=[trial])
+    return stage
+
+
+def test_a_forecast_worked_out_by_hand():
+    window = {
+        "duration": "2h",
+        "records": 36_005,
+        "preparation": "10m",
+        "model_load": "2m",
+        "handback": "5m",
+        "price_per_hour": 3,
+    }
+    stage = measured(window, lambda n: {"correct": n % 2 == 0})
+    found = forecast_of(stage)
+    assert found.forecast_s == pytest.approx({"p50": 720 + 3601, "p95": 720 + 3601})
+    assert (found.chance, found.expected_remainder, found.deadline_s) == (1, 0, 6900)
+    assert found.most_records == pytest.approx((6900 - 720) * 10, rel=0.002)
+    assert sum(found.spent_s.values()) == pytest.approx(4321 + 300)
+    cost = found.cost["on demand"]
+    assert (cost.per_batch, cost.per_1000_correct) == pytest.approx(
+        (3 * 4621 / 3600, 3 * 4621 / 3600 / 18.0025)
+    )
+    assert checks.window(stage).verdict == "pass"
+
+
+def test_a_batch_that_does_not_fit_says_what_would_and_that_does():
+    def scattered(n):
+        return {"latency_s": random.Random(n).uniform(0.2, 1.8)}
+
+    stage = measured(
+        {"duration": "1h", "records": 40_000, "extension_owner": "the platform team"}, scattered
+    )
+    verdict, most = checks.window(stage), forecast_of(stage).most_records
+    assert verdict.failed
+    assert f"send at most {most:,} records" in verdict.message
+    assert "the platform team owns an extension" in verdict.message
+    assert not checks.window(measured({"duration": "1h", "records": most}, scattered)).failed
+    assert checks.window(
+        measured({"duration": "1h", "records": round(most * 1.02)}, scattered)
+    ).failed
+    assert not checks.window(
+        measured({"duration": "1h", "records": 40_000, "max_remainder": "20%"}, scattered)
+    ).failed
+
+
+def test_the_95th_percentile_covers_the_truth_despite_sampling_error():
+    covered, medians = 0, []
+    for seed in range(100):
+        rng = random.Random(seed)
+        stage = measured(
+            {"duration": "9h", "records": 100_000},
+            lambda _, rng=rng: {"latency_s": rng.lognormvariate(-0.125, 0.5)},
+        )
+        times = forecast_of(stage).forecast_s
+        covered += times["p95"] >= 10_000
+        medians.append(times["p50"])
+    assert covered >= 92
+    assert sum(medians) / 100 == pytest.approx(10_000, rel=0.02)
+
+
+def test_a_drain_that_runs_fast_does_not_flatter_the_pace():
+    stage = measured(
+        {"duration": "9h", "records": 10_000},
+        lambda n: {"latency_s": 1.0 if n < 10 else 0.5},
+        records=15,
+    )
+    assert forecast_of(stage).forecast_s["p50"] == pytest.approx(1000, rel=0.03)
+    assert any("fill and drain" in claim for claim in checks.window(stage).unproven)
+
+
+def test_waves_wait_for_their_slowest_record():
+    stage = measured(
+        {"duration": "9h", "records": 10_000},
+        lambda n: {"latency_s": 1 if n % 10 else 5},
+        feed="waves",
+    )
+    assert forecast_of(stage).forecast_s["p50"] == pytest.approx(5000, rel=0.03)
+
+
+def test_an_engine_that_slows_down_is_forecast_at_its_later_pace():
+    stage = measured({"duration": "9h", "records": 10_000}, lambda n: {"latency_s": 1 + n / 400})
+    assert forecast_of(stage).forecast_s["p50"] > 1750
+
+
+def test_failed_requests_are_retried():
+    stage = measured(
+        {"duration": "9h", "records": 10_000},
+        lambda n: {} if n % 5 else {"error": "x", "latency_s": None},
+    )
+    assert forecast_of(stage).spent_s["retries"] == pytest.approx(250, rel=0.01)
+
+
+def test_interruptions_agree_with_the_closed_form():
+    """A life of mean 1/r keeps exp(-r c)/r seconds of work, where c is the load and the loss."""
+    window = {
+        "duration": "20h",
+        "records": 360_000,
+        "model_load": "2m",
+        "interruptions_per_hour": 2,
+        "restart_wait": "5m",
+        "price_per_hour": 3,
+        "spot_price_per_hour": 1,
+    }
+    assert "no job has been shown to resume" in checks.window(measured(window)).message
+    found = forecast_of(with_a_job(measured(window), redone=20))
+    lives = 36_000 / (1800 * math.exp(-(120 + 2 + 0.5) / 1800))
+    assert found.forecast_s["p50"] == pytest.approx(lives * (1800 + 300), rel=0.01)
+    assert found.forecast_s["p95"] > 1.04 * found.forecast_s["p50"]
+    assert found.cost["on demand"].per_batch == pytest.approx(3 * 36_120 / 3600, rel=0.001)
+    assert found.cost["spot"].per_batch == pytest.approx(lives * 2100 / 3600, rel=0.01)
+
+
+def test_interruptions_faster_than_the_load_never_finish():
+    window = {"duration": "8h", "records": 10**5, "model_load": "30m", "interruptions_per_hour": 60}
+    assert "faster than the job recovers" in checks.window(with_a_job(measured(window))).message
+
+
+def test_a_users_job_that_cannot_keep_the_engine_full_sets_the_pace():
+    window = {"duration": "1h", "records": 20_000}
+    assert not checks.window(with_a_job(measured(window), own=False)).failed
+    verdict = checks.window(with_a_job(measured(window), own=False, working_s=360))
+    assert verdict.failed
+    assert "10.0 times slower" in verdict.message
+
+
+def by_length(n):
+    return {"prompt_chars": 1000, "latency_s": 10.0} if n % 4 == 0 else {}
+
+
+def test_the_real_inputs_lengths_and_order_count():
+    remainders = []
+    for lengths in ([100] * 5000 + [1000] * 5000, [1000] * 5000 + [100] * 5000):
+        stage = measured({"duration": "5000s", "input": "real.jsonl"}, by_length)
+        stage.run.real_input = Lengths.of(lengths, 10)
+        assert forecast_of(stage).forecast_s["p50"] == pytest.approx(5500, rel=0.01)
+        remainders.append(forecast_of(stage).expected_remainder)
+    assert remainders == pytest.approx([500, 5000], rel=0.03)
+
+
+@pytest.mark.parametrize("lengths", [[100] * 999 + [5000], [10] * 1000], ids=["longer", "shorter"])
+def test_lengths_outside_those_measured_fail(lengths):
+    stage = measured({"duration": "9h", "input": "real.jsonl"}, by_length)
+    stage.run.real_input = Lengths.of(lengths, 10)
+    assert checks.window(stage).message.startswith(
+        "The real input's lengths lie outside those measured"
+    )
+
+
+@pytest.mark.parametrize(
+    ("more", "why"),
+    [
+        ({"input_cutoff": "12:00"}, None),
+        ({"input_cutoff": "02:00"}, None),
+        ({"input_cutoff": "05:30"}, "The input arrives too late"),
+        ({"input_cutoff": "07:00"}, "The input arrives too late"),
+        ({"auto_restart": False}, "nobody is there at 22:00"),
+        ({"auto_restart": False, "staffed_hours": "9am-10:30pm"}, "nobody is there at 22:30"),
+        ({"auto_restart": False, "staffed_hours": "09:00-12:00, 21:00-01:00"}, None),
+    ],
+)
+def test_the_input_and_the_people_have_to_be_there(more, why):
+    verdict = checks.window(measured(NIGHT | {"records": 36_000} | more))
+    assert verdict.failed == (why is not None)
+    assert (why or "chance of finishing is 100") in verdict.message
+
+
+@pytest.mark.parametrize(
+    ("date", "hours"), [("2027-01-04", 8), ("2027-03-27", 7), ("2027-10-30", 9)]
+)
+def test_windows_cross_midnight_and_clock_changes(date, hours):
+    assert night_of(Window(**NIGHT, date=date), datetime.now(UTC)).length_s == hours * 3600
+
+
+def test_a_pass_warns_of_the_short_night_in_spring():
+    verdict = checks.window(measured(NIGHT | {"records": 270_000}))
+    assert not verdict.failed
+    assert any("2027-03-27" in claim for claim in verdict.unproven)
+
+
+@pytest.mark.parametrize(
+    ("window", "message"),
+    [
+        ({"records": 1}, "start and end, or a duration"),
+        ({"duration": "1h"}, "size of the batch"),
+        ({"start": "22:00", "end": "06:00", "records": 1}, "needs window.timezone"),
+        (NIGHT | {"records": 1, "timezone": "Mars/Base"}, "no timezone"),
+        (NIGHT | {"records": 1, "end": "25:00"}, "window.end has no time of day"),
+        (NIGHT | {"records": 1, "max_remainder": "some"}, "max_remainder"),
+        ({"duration": "1h", "records": 1, "input_cutoff": "22:00"}, "as an offset"),
+    ],
+)
+def test_a_wrong_window_is_refused(window, message):
+    with pytest.raises(InputError, match=message):
+        validate({"window": window})

@@ -1,0 +1,83 @@
+"""Long inputs, the remainder, the soak and the window, end to end."""
+
+import pytest
+
+from tests.jobs.batches import batch
+from tests.support import stages
+
+ONE_CRASH = {"job": {"schedule": "kill@after:5"}}
+REHEARSAL = {"stage": stages((100, 80), rehearse=True), **ONE_CRASH}
+
+
+def test_padded_prompts_come_near_the_context_limit_with_their_answers_unchanged(project, serve):
+    run = project.gate(url=serve(context=4096).url, max_tokens=96, **REHEARSAL).expect(0)
+    step = [record for record in run.records if record["step"] == "long_inputs"]
+    padded = [record for record in step if record["padded"]]
+    assert (len(step), len(padded)) == (80, 10)
+    assert all(3400 < record["prompt_tokens"] <= 4000 and record["correct"] for record in padded)
+
+
+def test_without_a_context_limit_only_real_records_run_and_it_says_so(project, serve):
+    run = project.gate(url=serve(context=None).url, **REHEARSAL).expect(0, "set context_limit")
+    assert "the context limit is unknown" in run.gate("long_inputs")["message"]
+
+
+@pytest.mark.parametrize(
+    ("script", "gates", "why"),
+    [
+        ({"refuse_beyond_chars": 3000}, {}, "10 of 80 requests failed"),
+        ({"wrong_beyond_chars": 3000}, {}, "when prompts were padded"),
+        ({"per_char": 0.0005}, {"max_p99": "2s"}, "above gates.max_p99"),
+    ],
+    ids=["skipped for being hard", "wrong", "slow"],
+)
+def test_an_engine_that_fails_only_on_long_inputs(project, serve, script, gates, why):
+    run = project.gate(url=serve(**script).url, gates=gates, **REHEARSAL).expect(1, why)
+    assert run.failed == {("long_inputs", 1)}
+
+
+def test_the_remainder_puts_the_longest_last_and_can_limit_the_drain(project, serve):
+    run = project.gate(url=serve().url, gates={"max_drain": "10ms"}, **REHEARSAL).expect(
+        1, "Draining is"
+    )
+    assert run.failed == {("remainder", 1)}
+    step = sorted(
+        (r for r in run.records if r["step"] == "remainder"), key=lambda r: r["started_s"]
+    )
+    assert len(step) % 80
+    assert min(r["output_tokens"] for r in step[-27:]) >= max(
+        r["output_tokens"] for r in step[:-27]
+    )
+
+
+def test_a_soak_shows_an_engine_that_slows_down(project, serve):
+    server = serve(delay=0.02, slowdown=0.0005)
+    stage = [{"records": 10, "batch_size": 5, "soak": "3s"}]
+    run = project.gate(url=server.url, stage=stage, gates={"max_drift": "10%"}).expect(
+        1, "slowdown during the soak"
+    )
+    assert run.failed == {("resources", 1)}
+    assert server.stats["cache_hits"] == 0
+
+
+def test_a_window_is_forecast_from_the_real_input_and_answers_what_if(project, serve):
+    requests = batch(3000)
+    for request in requests:
+        request["body"]["messages"][0]["content"] += " Well?" * 200
+    project.write("tonight.jsonl", requests)
+    window = {"start": "22:00", "end": "23:00", "timezone": "UTC", "input": "tonight.jsonl"}
+    settings = {"url": serve(delay=0.02, per_char=0.0001).url, "window": window, **ONE_CRASH}
+    stage = {"records": 20, "batch_size": 10, "rehearse": True}
+    project.gate(stage=[stage], **settings).expect(1, "lengths lie outside those measured", "soak")
+
+    run = project.gate(stage=[stage | {"soak": "2s"}], **settings).expect(
+        0, "Most records that fit"
+    )
+    assert run.report["window"]["records"] == 3000
+    assert (
+        run.report["window"]["forecast_s"]["p95"]
+        >= run.report["window"]["forecast_s"]["p50"]
+        > 3000 * 0.14 / 10
+    )
+    assert not any("No window" in claim for claim in run.report["unproven"])
+    project.batchgpu("report", "run", "--set=window.records=1000000").expect(1, "send at most")
