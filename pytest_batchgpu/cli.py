@@ -51,7 +51,7 @@ def parser() -> argparse.ArgumentParser:
     add = run.add_argument
     add("--input", type=Path, required=True, help="requests in OpenAI Batch format")
     add("--output", type=Path, required=True, help="results, which are also the saved progress")
-    add("--url", help="a running OpenAI-compatible server")
+    add("--url", action="append", help="a running OpenAI-compatible server; repeat it for replicas")
     add("--model", help="default: the server's only model, or else the input's")
     add("--engine", help="vllm (default), vllm-serve, openai or transformers")
     add("--batch-size", type=count, default=256, help="records in flight (default: 256)")

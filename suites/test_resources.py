@@ -17,3 +17,8 @@ def test_resources(stage_evidence: StageEvidence, gpu_judge: Callable[[Verdict],
 def test_reuse(stage_evidence: StageEvidence, gpu_judge: Callable[[Verdict], None]) -> None:
     """A warm engine answers as well as a fresh one for each chunk."""
     gpu_judge(checks.reuse(stage_evidence))
+
+
+def test_replicas(stage_evidence: StageEvidence, gpu_judge: Callable[[Verdict], None]) -> None:
+    """No replica answers worse than the others."""
+    gpu_judge(checks.replicas(stage_evidence))

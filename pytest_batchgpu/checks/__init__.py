@@ -6,6 +6,7 @@ from pytest_batchgpu.checks.batch import batch_size
 from pytest_batchgpu.checks.completeness import errors, records
 from pytest_batchgpu.checks.latency import latency
 from pytest_batchgpu.checks.rehearsal import long_inputs, remainder
+from pytest_batchgpu.checks.replicas import replicas
 from pytest_batchgpu.checks.resources import resources
 from pytest_batchgpu.checks.resume import resume
 from pytest_batchgpu.checks.reuse import reuse
@@ -22,6 +23,7 @@ __all__ = [
     "long_inputs",
     "records",
     "remainder",
+    "replicas",
     "resources",
     "resume",
     "reuse",

@@ -47,7 +47,7 @@ def pair_up(stage: StageEvidence, step: Step) -> list[Pair]:
 
 
 def alpha_of(run: Run) -> float:
-    """The run's false-alarm budget, split evenly over every paired test in its plan.
+    """The run's false-alarm budget, split evenly over every statistical test in its plan.
 
     The whole plan counts, so a stage's verdict does not depend on where the run was to stop.
     """
@@ -60,7 +60,7 @@ def alpha_of(run: Run) -> float:
                 for first, last, size in earlier
             )
             earlier.append((step.first, step.last, step.batch_size))
-        tests += 2 * stage.rehearse + (run.baseline is not None)
+        tests += 2 * stage.rehearse + (run.baseline is not None) + (run.settings.replica_count > 1)
     return run.settings.gates.false_alarm_rate / max(1, tests)
 
 

@@ -1,11 +1,11 @@
 """The inputs that a real night brings and a typical sample does not."""
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks import timeline
 from pytest_batchgpu.checks.completeness import error_rate, exactly_once
 from pytest_batchgpu.checks.gate import all_of, decide, gate, within
 from pytest_batchgpu.checks.latency import in_time
 from pytest_batchgpu.checks.pairs import no_drop_between, pair_up
+from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
 

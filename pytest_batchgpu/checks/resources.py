@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks import timeline
 from pytest_batchgpu.checks.gate import Show, all_of, gate, within
+from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict

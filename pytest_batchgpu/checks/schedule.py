@@ -14,7 +14,7 @@ EVERY_STAGE = (
     "latency",
 )
 REHEARSAL = ("long_inputs", "remainder", "resume")
-GATES = (*EVERY_STAGE, *REHEARSAL, "resources", "reuse", "baseline", "window")
+GATES = (*EVERY_STAGE, *REHEARSAL, "resources", "replicas", "reuse", "baseline", "window")
 RESOURCE_LIMITS = (
     "max_vram", "max_ram", "max_temp_storage", "max_kv_cache", "max_preemptions", "max_throttled",
     "min_computing",
@@ -36,6 +36,7 @@ def gates_of(run: Run, number: int) -> list[str]:
         "resources": limits.intersection(RESOURCE_LIMITS)
         or ("max_memory_growth" in limits and last)
         or ("max_drift" in limits and stage.soak_s),
+        "replicas": settings.replica_count > 1,
         "reuse": settings.reuse and last,
         "baseline": run.baseline is not None,
         "window": settings.window and number == window_stage(run),

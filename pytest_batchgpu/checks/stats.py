@@ -76,5 +76,20 @@ def detectable_drop(pairs: int, gained: int, alpha: float) -> float | None:
 
 
 def _exactly(k: int, n: int, p: float) -> float:
-    ways = math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
-    return math.exp(ways + k * math.log(p) + (n - k) * math.log1p(-p))
+    return math.exp(_ways(n, k) + k * math.log(p) + (n - k) * math.log1p(-p))
+
+
+def fisher(good: int, total: int, others_good: int, others_total: int) -> float:
+    """The exact one-sided chance that a group gets so few of the good answers by luck."""
+    all_good, everything = good + others_good, total + others_total
+    return sum(
+        math.exp(
+            _ways(all_good, k) + _ways(everything - all_good, total - k) - _ways(everything, total)
+        )
+        for k in range(max(0, total - (everything - all_good)), good + 1)
+    )
+
+
+def _ways(n: int, k: int) -> float:
+    """The logarithm of n choose k."""
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)

@@ -51,9 +51,9 @@ def window(stage: StageEvidence) -> Verdict:
         f" {found.most_records:,} records fit. Peak speed alone would promise"
         f" {units.duration(found.naive_s)}.",
     ]
-    if job.slowdown > 1:
+    if (slowdown := job.job_slowdown) > 1:
         figures.append(
-            f"Your job ran {job.slowdown:.1f} times slower than the stage,"
+            f"Your job ran {slowdown:.1f} times slower than the stage,"
             " and the forecast uses its pace."
         )
     return decide(
@@ -168,6 +168,8 @@ def _assumptions(
         yield (
             "The steady pace: the forecast's step was mostly fill and drain. Give the stage a soak."
         )
+    if (settings.replicas or 0) > run.settings.replica_count:
+        yield f"The pace of {settings.replicas} replicas: it is extrapolated from fewer."
     if run.real_input is None:
         yield "That the real records are like the dataset's. Name them in window.input."
     elif not stage.plan.soak_s:

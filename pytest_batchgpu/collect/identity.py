@@ -48,12 +48,18 @@ def questions_hash(records: Sequence[Record]) -> str:
     return digest((record.id, record.question, record.answer) for record in records)
 
 
+def describe_gpus(names: Sequence[str]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in sorted(Counter(names).items()))
+
+
 def _hardware(settings: Settings, machine: GpuInfo) -> str:
     if not uses_this_machine(settings):
-        return f"a server at {urlsplit(settings.url or '').hostname}"
+        hosts = [urlsplit(url).hostname or "" for url in settings.urls]
+        return (
+            f"a server at {', '.join(hosts)}" if hosts else f"{settings.replicas} replicas on Ray"
+        )
     if machine.gpus and uses_local_gpus(settings):
-        names = Counter(gpu.name for gpu in machine.gpus)
-        return ", ".join(f"{count} x {name}" for name, count in sorted(names.items()))
+        return describe_gpus([gpu.name for gpu in machine.gpus])
     name = platform.machine()
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):

@@ -144,6 +144,7 @@ class Recorder:
             output_chars=len(text),
             text_hash=zlib.crc32(text.encode()),
             ending=text[-_KEPT_CHARS:],
+            replica=completion.replica,
             padded=step.name == "long_inputs" and bool(task.padding),
         )
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Collection
 
+from pytest_batchgpu.checks.schedule import window_stage
 from pytest_batchgpu.collect import unfavourable
 from pytest_batchgpu.collect.crashes import crash_test
+from pytest_batchgpu.collect.identity import describe_gpus
 from pytest_batchgpu.collect.recorder import Recorder, Task
 from pytest_batchgpu.collect.study import run_study
+from pytest_batchgpu.engines.pool import Pool
 from pytest_batchgpu.errors import EngineError, InputError, OutOfTime
 from pytest_batchgpu.evidence.run import Stage, StageEvidence
 from pytest_batchgpu.evidence.steps import Step
@@ -55,13 +58,20 @@ class StageCollector:
             run.context_limit = engine.settings.context_limit or info.context_limit
             run.fingerprint.model, run.fingerprint.revision = info.model, info.revision
             run.fingerprint.engine_version = info.version
+            run.replicas = info.replicas
+            if engine.settings.ray_address and (
+                names := [n for r in info.replicas for n in r.gpu_names]
+            ):
+                run.fingerprint.hardware = f"{describe_gpus(names)} on Ray"
             self._warmed = engine
             with self._rig.sampler.phase("warming"):
                 requests = [
                     workload.request(record) for record in workload.records[-_WARM_UP_RECORDS:]
                 ]
                 engine.generate(
-                    requests, batch_size=run.plan[0].batch_size, max_tokens=_WARM_UP_TOKENS
+                    requests * engine.settings.replica_count,
+                    batch_size=run.plan[0].batch_size,
+                    max_tokens=_WARM_UP_TOKENS,
                 )
         return engine
 
@@ -94,6 +104,14 @@ class StageCollector:
             return  # Nothing further could succeed, and its gates fail for want of evidence.
         if settings.gates.max_memory_growth is not None and stage.number == self._run.through:
             record("repeat", tasks, plan.batch_size, plan.arrival_rate)
+        pool, count = engine.engine, settings.replica_count
+        if (
+            isinstance(pool, Pool)
+            and 1 < count <= plan.batch_size
+            and stage.number == window_stage(self._run)
+        ):
+            with pool.only_the_first():
+                record("one_replica", tasks[: len(tasks) // count], plan.batch_size // count)
         if plan.soak_s:
             self._soak(stage, plan.batch_size, plan.soak_s, engine, sampler)
         if "long_inputs" in gates:
@@ -104,6 +122,8 @@ class StageCollector:
             record("remainder", unfavourable.remainder_tasks(workload, main), plan.batch_size)
         if "resume" in gates:
             self._resume(stage, main)
+        if isinstance(pool, Pool) and pool.losses:  # The job's records went elsewhere, in silence.
+            raise EngineError(pool.losses[0])
         if "reuse" in gates:
             run_study(recorder, stage, plan.records, sampler)
 

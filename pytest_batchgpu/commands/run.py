@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import glob
 import signal
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import uvloop
 from msgspec import structs
 
 from pytest_batchgpu import units
-from pytest_batchgpu.engines.factory import make_engine
+from pytest_batchgpu.engines.pool import Pool
 from pytest_batchgpu.engines.process import Site
 from pytest_batchgpu.engines.protocol import Engine
 from pytest_batchgpu.errors import EngineError, InputError
@@ -21,11 +22,13 @@ from pytest_batchgpu.jobs.batchfile import BatchInput
 from pytest_batchgpu.jobs.journal import Journal
 from pytest_batchgpu.jobs.runner import Policy, Runner
 from pytest_batchgpu.load.limits import allow_connections
-from pytest_batchgpu.load.tasks import first_to_end
 from pytest_batchgpu.report.progress import ProgressMeter
+from pytest_batchgpu.rig.replicas import build_engine
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.sources import load_settings
+from pytest_batchgpu.tasks import first_to_end
+from pytest_batchgpu.telemetry.nvml import Nvml
 from pytest_batchgpu.text import inert, some
 
 WORK_LEFT = 3
@@ -33,6 +36,8 @@ WORK_LEFT = 3
 
 def main(arguments: argparse.Namespace) -> int:
     named = {name: getattr(arguments, name) for name in ("url", "model", "engine")}
+    if named["url"] and len(named["url"]) == 1:
+        named["url"] = named["url"][0]
     settings = load_settings(arguments.config, named, arguments.set)
     deadline = (
         parse_until(arguments.until, datetime.now().astimezone()) if arguments.until else None
@@ -111,15 +116,17 @@ class _Job:
             loop.call_later(seconds, self._stop_because, "--until was reached")
         log = output.with_name(f"{output.name}.engine.log")
         with tempfile.TemporaryDirectory(prefix="batchgpu-") as temp:
-            engine = make_engine(self._settings, Site(log, temp_root=Path(temp)))
+            engine = build_engine(
+                self._settings, Site(log, temp_root=Path(temp)), lambda: Nvml().info
+            )
             try:
                 await first_to_end(self._start(engine), self._stopped())
                 if not self._stop.is_set():
                     await self._work(engine)
             finally:
                 await engine.stop()
-                if log.exists():
-                    self._redact.file(log)
+                for written in log.parent.glob(f"{glob.escape(log.stem)}*.log"):
+                    self._redact.file(written)
         return None
 
     async def _start(self, engine: Engine) -> None:
@@ -142,15 +149,19 @@ class _Job:
         )
         runner = Runner(engine, self._batch, self._journal, policy, self._redact, self._stop)
         try:
-            await first_to_end(runner.run(), self._show_progress())
+            await first_to_end(runner.run(), self._show_progress(engine))
         except EngineError as error:
             self.say(str(error))
 
     async def _stopped(self) -> None:
         await self._stop.wait()
 
-    async def _show_progress(self) -> None:
+    async def _show_progress(self, engine: Engine) -> None:
+        told: set[str] = set()
         while True:
+            for loss in set(engine.losses if isinstance(engine, Pool) else ()) - told:
+                self.say(f"{loss}\nIts records go to the other replicas.")
+                told.add(loss)
             self._meter.show("batchgpu", len(self._batch) - self._journal.left, len(self._batch))
             await asyncio.sleep(0.2)
 

@@ -1,4 +1,4 @@
-"""Makes the engine that the settings ask for."""
+"""Makes one engine of the kind that the settings ask for."""
 
 import os
 from dataclasses import replace
@@ -23,8 +23,8 @@ _QUIET_AND_LOCAL = {
 
 
 def make_engine(settings: Settings, site: Site) -> Engine:
-    if settings.url:
-        return OpenAIEngine(settings, Endpoint(settings.url, api_key(settings)))
+    if settings.urls:
+        return OpenAIEngine(settings, Endpoint(settings.urls[0], api_key(settings)))
     env = {name: os.environ.get(name, value) for name, value in _QUIET_AND_LOCAL.items()}
     if settings.engine_python and (tools := os.path.dirname(settings.engine_python)):  # noqa: PTH120
         # vLLM calls tools of its own environment, such as ninja, by name.

@@ -27,6 +27,7 @@ from pytest_batchgpu.engines.protocol import (
 )
 from pytest_batchgpu.engines.responses import completion_reply, error_reply
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.evidence.samples import NodeReading
 from pytest_batchgpu.settings.schema import Settings
 
 _WORKERS = Path(__file__).with_name("workers")
@@ -36,6 +37,7 @@ Message = dict[str, Any]
 class OfflineEngine:
     def __init__(self, settings: Settings, site: Site) -> None:
         self.progress = 0
+        self.remote: list[NodeReading] = []
         self._settings = settings
         self._site = site
         self._child: Child | None = None

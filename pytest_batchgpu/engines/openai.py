@@ -13,6 +13,7 @@ from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Gauge
 from pytest_batchgpu.engines.responses import completion_reply, error_reply
 from pytest_batchgpu.engines.wire import CONNECT_TIMEOUT_S, Client, Endpoint, Response
 from pytest_batchgpu.errors import EngineError, InputError
+from pytest_batchgpu.evidence.samples import NodeReading
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import some
 
@@ -26,6 +27,7 @@ MAX_REPLY_BYTES = 64 * 2**20
 class OpenAIEngine:
     def __init__(self, settings: Settings, endpoint: Endpoint) -> None:
         self.progress = 0
+        self.remote: list[NodeReading] = []
         self._settings = settings
         self._endpoint = endpoint
         self._client = Client(endpoint)

@@ -4,6 +4,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from pytest_batchgpu.evidence.samples import NodeReading, Replica
+
 Body = dict[str, Any]
 """An OpenAI request: a chat if it has ``messages``, a plain completion if it has ``prompt``."""
 
@@ -21,6 +23,7 @@ class Completion(Struct, kw_only=True):
     output_tokens: int | None = None
     ttft_s: float | None = None
     latency_s: float = 0.0
+    replica: int | None = None
 
 
 class Reply(Struct):
@@ -47,11 +50,17 @@ class EngineInfo(Struct, kw_only=True):
     revision: str | None = None
     context_limit: int | None = None
     device: str | None = None
+    replicas: list[Replica] = []
 
 
 class Engine(Protocol):
-    progress: int
-    """Grows whenever the engine produces something, even part of an answer."""
+    @property
+    def progress(self) -> int:
+        """Grows whenever the engine produces something, even part of an answer."""
+
+    @property
+    def remote(self) -> list[NodeReading]:
+        """The latest readings from other machines that it runs on."""
 
     @property
     def process_ids(self) -> list[int]:

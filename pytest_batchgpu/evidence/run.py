@@ -8,6 +8,7 @@ from msgspec import Struct
 from pytest_batchgpu.evidence.baseline import Baseline
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.lengths import Lengths
+from pytest_batchgpu.evidence.samples import Replica
 from pytest_batchgpu.evidence.steps import RAMP_STEPS, Step
 from pytest_batchgpu.evidence.trials import Resume
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -43,6 +44,7 @@ class Run(Struct, kw_only=True):
     start_s: float | None = None
     """How long the engine took to start. None for a server that was already running."""
     context_limit: int | None = None
+    replicas: list[Replica] = []
     baseline: Baseline | None = None
     real_input: Lengths | None = None
     stages: list[Stage] = []

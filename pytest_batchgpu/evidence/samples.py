@@ -22,6 +22,25 @@ class GpuReading(Struct, kw_only=True, omit_defaults=True):
     lost: bool = False
 
 
+class NodeReading(Struct):
+    """From the sampler beside an engine on another machine."""
+
+    gpus: list[GpuReading]
+    ram_bytes: int | None
+    temp_bytes: int | None
+
+
+class Replica(Struct):
+    number: int
+    place: str
+    gpus: list[str] = []
+    """By UUID."""
+    gpu_names: list[str] = []
+
+    def __str__(self) -> str:
+        return f"{self.number} ({self.place})"
+
+
 class Sample(Struct, kw_only=True, omit_defaults=True):
     t: float
     phase: Phase
@@ -67,3 +86,4 @@ class Usage(Struct, kw_only=True):
     end_ram_bytes: int | None = None
     mean_cpu_cores: float | None = None
     peak_temp_bytes: int | None = None
+    utilization_by_gpu: dict[str, float | None] = {}

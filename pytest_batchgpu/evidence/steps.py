@@ -33,6 +33,7 @@ class Outcome(Struct, kw_only=True, gc=False):
     text_hash: int = 0
     ending: str = ""
     padded: bool = False
+    replica: int | None = None
 
     @property
     def good(self) -> bool:

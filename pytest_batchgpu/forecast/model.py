@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_batchgpu.checks import timeline
+from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.forecast import Cost, Forecast
 from pytest_batchgpu.evidence.run import NoEvidence, StageEvidence
 from pytest_batchgpu.evidence.steps import Step
@@ -39,12 +39,14 @@ def job_model(stage: StageEvidence, step: Step, window: Window, night: Night) ->
     # A job that loads its own model has shown that load in its recovery time.
     own_model = resume is not None and bool(restarts) and resume.trials[0].calls is None
     measured_load_s = 0.0 if own_model else run.start_s or 0.0
+    measured = run.settings.replica_count
     kills = [stop.redone for stop in restarts if stop.stop.startswith("kill")]
     return JobModel(
         records=window.records or (real.records if real else 0),
-        batch_size=step.batch_size,
+        batch_size=max(1, step.batch_size * (window.replicas or measured) // measured),
         pace=measure_pace(step, waves=run.settings.feed == "waves"),
-        slowdown=job_slowdown(stage),
+        job_slowdown=job_slowdown(stage),
+        crowding=_crowding(stage, window.replicas or measured),
         lengths=_floats(real.by_size if real else [o.prompt_chars for o in step.answered]),
         lengths_in_order=_floats(real.by_order) if real else None,
         last_lengths=_floats(real.last) if real else None,
@@ -56,6 +58,18 @@ def job_model(stage: StageEvidence, step: Step, window: Window, night: Night) ->
         redone_records=max(kills[0], statistics.fmean(kills)) if kills else 0.0,
         deadline_s=night.length_s - window.handback,
     )
+
+
+def _crowding(stage: StageEvidence, replicas: int) -> float:
+    """Each further replica is taken to slow the others by as much as each measured one did."""
+    measured = stage.run.settings.replica_count
+    if replicas <= measured:
+        return 1.0
+    efficiency = timeline.scaling_efficiency(stage.saved.steps)
+    if efficiency is None:
+        raise NoEvidence("No evidence: window.replicas needs this stage's scaling efficiency.")
+    each = max(0.0, 1 / efficiency - 1) / (measured - 1)
+    return (1 + each * (replicas - 1)) / (1 + each * (measured - 1))
 
 
 def job_slowdown(stage: StageEvidence) -> float:

@@ -19,8 +19,10 @@ class JobModel:
     records: int
     batch_size: int
     pace: MeasuredPace
-    slowdown: float
-    """Of the job's pace against the measured one."""
+    job_slowdown: float
+    """Of the user's job against the measured pace."""
+    crowding: float
+    """The same for more replicas than were measured."""
     lengths: Floats
     """Representative of all the prompts."""
     lengths_in_order: Floats | None
@@ -33,6 +35,10 @@ class JobModel:
     restart_wait_s: float
     redone_records: float
     deadline_s: float
+
+    @property
+    def slowdown(self) -> float:
+        return self.job_slowdown * self.crowding
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pytest_batchgpu.engines.stream import error_message
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.jobs.batchfile import BatchInput, Request
 from pytest_batchgpu.jobs.journal import TODO, Journal
-from pytest_batchgpu.load.tasks import all_to_end, first_to_end
+from pytest_batchgpu.tasks import all_to_end, first_to_end
 
 SYNC_INTERVAL_S = 1.0
 MAX_BACKOFF_S = 30.0

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.protocol import Body, Completion, Engine, Gauges
 from pytest_batchgpu.errors import EngineError
-from pytest_batchgpu.load.tasks import all_to_end, first_to_end
 from pytest_batchgpu.settings.schema import Feed
+from pytest_batchgpu.tasks import all_to_end, first_to_end
 
 _TICK_S = 0.02
 

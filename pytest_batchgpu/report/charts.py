@@ -90,6 +90,7 @@ def over_time(samples: Sequence[Sample], prefix: str = "") -> Iterator[Figure]:
         if traces:
             figure = _figure(prefix + title, traces, "seconds", unit)
             _shade_phases(figure, samples)
+            figure["wide"], figure["layout"]["height"] = True, 220
             yield figure
 
 
@@ -249,7 +250,10 @@ def _bars(title: str, traces: list[Figure], unit: str, rows: int = 2) -> Figure:
 
 def _figure(title: str, traces: list[Figure], x: str, y: str) -> Figure:
     layout = {
-        "xaxis": {"title": {"text": x}},
+        "xaxis": {
+            "title": {"text": x},
+            "type": "linear" if x in ("seconds", "minutes", "hours") else "category",
+        },
         "yaxis": {"title": {"text": y}, "rangemode": "tozero"},
         "hovermode": "x unified",
         "height": 280,

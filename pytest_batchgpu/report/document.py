@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
-from pytest_batchgpu.checks import timeline
 from pytest_batchgpu.checks.conclusion import Conclusion, conclude
 from pytest_batchgpu.checks.pairs import pair_up
 from pytest_batchgpu.checks.reuse import MODES, Mode, mode_of
 from pytest_batchgpu.checks.schedule import GATES, window_stage
 from pytest_batchgpu.checks.stats import percentile, wilson
 from pytest_batchgpu.checks.window import forecast_of
+from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.forecast import Forecast
 from pytest_batchgpu.evidence.run import FORMAT, NoEvidence, Run, StageEvidence
-from pytest_batchgpu.evidence.samples import Usage
+from pytest_batchgpu.evidence.samples import Replica, Usage
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.trials import Resume
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -49,6 +49,16 @@ class StepFigures(Struct, kw_only=True):
     became_right: list[str]
 
 
+class ReplicaFigures(Struct, kw_only=True):
+    replica: Replica
+    stage: int
+    records: int
+    errors: int
+    accuracy: float | None
+    latency_s: dict[str, float | None]
+    utilization: float | None
+
+
 class Report(Conclusion, kw_only=True, omit_defaults=True):
     format: int
     demo: bool
@@ -58,6 +68,8 @@ class Report(Conclusion, kw_only=True, omit_defaults=True):
     gates: list[Verdict]
     throughput_peaks_at: int | None
     start_s: float | None
+    replicas: list[ReplicaFigures]
+    scaling_efficiency: float | None
     resume: dict[int, Resume]
     reuse: dict[str, Mode]
     fingerprint: Fingerprint
@@ -84,6 +96,10 @@ def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str]
         gates=sorted(verdicts, key=lambda each: (each.stage, order.get(each.name, len(order)))),
         throughput_peaks_at=_peak(stages),
         start_s=run.start_s,
+        replicas=list(_replicas(run)),
+        scaling_efficiency=timeline.scaling_efficiency(
+            StageEvidence(run, window_stage(run)).saved.steps
+        ),
         resume={stage.number: stage.resume for stage in run.stages if stage.resume},
         reuse=dict(_study(StageEvidence(run, run.through))),
         fingerprint=run.fingerprint,
@@ -128,6 +144,24 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
         became_wrong=[pair.after.id for pair in pairs if pair.before.good > pair.after.good],
         became_right=[pair.after.id for pair in pairs if pair.before.good < pair.after.good],
     )
+
+
+def _replicas(run: Run) -> Iterator[ReplicaFigures]:
+    mains = [
+        (stage.number, step) for stage in run.stages for step in stage.steps if step.name == "main"
+    ]
+    for (number, step), replica in itertools.product(mains, run.replicas):
+        own = [outcome for outcome in step.outcomes if outcome.replica == replica.number]
+        busy = [step.usage.utilization_by_gpu.get(uuid) for uuid in replica.gpus]
+        yield ReplicaFigures(
+            replica=replica,
+            stage=number,
+            records=len(own),
+            errors=sum(outcome.error is not None for outcome in own),
+            accuracy=sum(outcome.good for outcome in own) / len(own) if own else None,
+            latency_s=_percentiles([outcome.wait_s for outcome in own]),
+            utilization=max((value for value in busy if value is not None), default=None),
+        )
 
 
 def _percentiles(values: list[float]) -> dict[str, float | None]:

@@ -43,6 +43,7 @@ def tables(report: Report) -> dict[str, Table]:
     """Those that this run has something for, by title."""
     every = {
         "Steps": _steps(report),
+        "Replicas": _replicas(report) if report.replicas else [],
         "Reuse or reload": _study(report),
         "Window": _window(report.window) if report.window else [],
     }
@@ -51,6 +52,10 @@ def tables(report: Report) -> dict[str, Table]:
 
 def remarks(report: Report) -> list[str]:
     lines = list(report.notes)
+    if report.scaling_efficiency:
+        lines.append(
+            f"The replicas' scaling efficiency is {units.share(report.scaling_efficiency)}."
+        )
     if report.throughput_peaks_at:
         lines.append(f"Throughput stopped growing past batch {report.throughput_peaks_at}.")
     lines += [
@@ -74,6 +79,26 @@ def _steps(report: Report) -> Table:
     columns = [[name, *map(show, steps)] for name, show in _STEP_COLUMNS.items()]
     filled = [column for column in columns if set(column[1:]) - {"n/a"}]
     return [list(row) for row in zip(*filled, strict=True)]
+
+
+def _replicas(report: Report) -> Table:
+    rows = [
+        [
+            str(each.replica),
+            str(each.stage),
+            f"{each.records:,}",
+            f"{each.errors:,}",
+            units.share(each.accuracy),
+            units.duration(each.latency_s["p50"]),
+            units.duration(each.latency_s["p99"]),
+            units.share(each.utilization),
+        ]
+        for each in report.replicas
+    ]
+    return [
+        ["replica", "stage", "records", "errors", "accuracy", "p50", "p99", "utilization"],
+        *rows,
+    ]
 
 
 def _window(forecast: Forecast) -> Table:

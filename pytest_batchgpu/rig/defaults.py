@@ -51,6 +51,10 @@ def resolve(settings: Settings, machine: GpuInfo) -> Settings:
     """Settings that name an engine which can be started here, and its model."""
     if settings.url or settings.engine_command:
         return structs.replace(settings, engine="openai")
+    if settings.ray_address:  # What this machine has says nothing about the cluster's.
+        if settings.model is None:
+            raise InputError("ray_address needs a model. Pass --gpu-model.")
+        return structs.replace(settings, engine=settings.engine or "vllm")
     if settings.model is None:
         settings = _with_a_model(settings, machine)
     settings = structs.replace(settings, engine=settings.engine or "vllm")
@@ -70,9 +74,14 @@ def resolve(settings: Settings, machine: GpuInfo) -> Settings:
 
 
 def uses_this_machine(settings: Settings) -> bool:
-    if settings.url is None or settings.server_is_local is not None:
-        return settings.url is None or bool(settings.server_is_local)
-    host = urlsplit(settings.url).hostname or ""
+    if not settings.urls:
+        return not settings.ray_address
+    if settings.server_is_local is not None:
+        return settings.server_is_local
+    return all(_is_loopback(urlsplit(url).hostname or "") for url in settings.urls)
+
+
+def _is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.protocol import Body, Completion, Engine, EngineInfo, Gauges
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.evidence.samples import NodeReading
 from pytest_batchgpu.load.feed import Feeder, Observed, Pace, Result
 from pytest_batchgpu.load.limits import allow_connections
 from pytest_batchgpu.rig.loop import HEARTBEAT_S, Loop
@@ -49,6 +50,10 @@ class EngineHandle:
     def process_ids(self) -> list[int]:
         """The roots of its process trees. Empty for a server that was already running."""
         return self.engine.process_ids
+
+    @property
+    def remote(self) -> list[NodeReading]:
+        return self.engine.remote
 
     @property
     def gauges(self) -> Gauges | None:

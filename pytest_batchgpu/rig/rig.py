@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pytest_batchgpu import units
-from pytest_batchgpu.engines.factory import make_engine
 from pytest_batchgpu.engines.process import Site
 from pytest_batchgpu.errors import BatchGpuError, EngineError, OutOfTime
 from pytest_batchgpu.rig.defaults import resolve, uses_local_gpus
 from pytest_batchgpu.rig.gpus import GpuClaim
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.loop import Loop
+from pytest_batchgpu.rig.replicas import build_engine
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.telemetry.host import Host
@@ -123,7 +123,7 @@ class Rig:
             if machine.gpus:  # With this order, CUDA numbers the cards as NVML does.
                 order = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
                 env = {"BATCHGPU_EXPECT_GPU": "1", "CUDA_DEVICE_ORDER": order, **env}
-        engine = make_engine(settings, self.site("engine", env))
+        engine = build_engine(settings, self.site("engine", env), lambda: machine)
         handle = EngineHandle(settings, engine, self.loop, self.sampler, self._stopped)
         if settings.url is None and uses_local_gpus(settings) and self._claim is None:
             self._claim = GpuClaim(self.nvml, settings, self.note, self.heartbeat)

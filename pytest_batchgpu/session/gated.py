@@ -91,7 +91,7 @@ class GatedRun:
 
     def pytest_report_collectionfinish(self) -> list[str]:
         settings = self.run.settings
-        route = f"at {settings.url}" if settings.url else f"on {settings.engine}"
+        route = f"at {', '.join(settings.urls)}" if settings.urls else f"on {settings.engine}"
         subject = f"{settings.model or 'the model'} {route}"
         plan = [f"  {stage}" for stage in self.run.plan[: self.run.through]]
         return [inert(f"batchgpu: {subject}, with {self.run.fingerprint.dataset}"), *plan]

@@ -94,6 +94,7 @@ class Gates(Table, frozen=True):
     min_computing: Share | None = None
     max_memory_growth: Bytes | None = None
 
+    max_replica_slowdown: Positive | None = None
     min_reuse_speedup: Positive | None = None
 
     max_throughput_drop: Share | None = None
@@ -137,6 +138,7 @@ class Window(Table, frozen=True):
     records: Count | None = None
     input: str | None = None
     max_remainder: Tally | str = 0
+    replicas: Count | None = None
 
     interruptions_per_hour: Amount = 0.0
     restart_wait: Seconds = 0.0
@@ -151,13 +153,16 @@ class Window(Table, frozen=True):
 class Settings(Table, frozen=True):
     model: str | None = None
     engine: EngineKind | None = None
-    url: str | None = None
+    url: str | Annotated[list[str], Meta(min_length=1)] | None = None
     api_key_env: str | None = None
     server_is_local: bool | None = None
     engine_command: Command | None = None
     engine_python: str | None = None
     engine_args: dict[str, Any] = {}
     context_limit: Count | None = None
+    replicas: Annotated[int, Meta(ge=1, le=4096)] = 1
+    gpus_per_replica: Tally = 1
+    ray_address: str | None = None
 
     dataset: str = "gsm8k"
     data: Data = Data()
@@ -186,3 +191,11 @@ class Settings(Table, frozen=True):
     time_budget: Timeout | None = None
     sample_interval: Timeout = 0.1
     out: str | None = None
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url or []
+
+    @property
+    def replica_count(self) -> int:
+        return len(self.urls) or self.replicas

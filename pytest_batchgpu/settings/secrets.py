@@ -71,7 +71,7 @@ def _secrets(settings: Settings) -> Iterator[str]:
     for name, value in settings.engine_args.items():
         if _is_secret(name):
             yield from map(str, value if isinstance(value, list) else [value])
-    for command in (settings.url, settings.engine_command, settings.job.command):
+    for command in (*settings.urls, settings.engine_command, settings.job.command):
         text = " ".join(command) if isinstance(command, list) else command or ""
         for secret in _IN_COMMAND.findall(text) + _IN_URL.findall(text):
             yield from (secret, unquote(secret))

@@ -96,7 +96,7 @@ def all_keys(expected: inspect.Type = _SCHEMA, key: str = "") -> Iterator[str]:
 
 def _conflicts(settings: Settings) -> Iterator[str]:
     attached, launched = settings.url is not None, settings.engine_command is not None
-    if settings.url is not None and not _is_http(settings.url):
+    if not all(map(_is_http, settings.urls)):
         yield "The setting url is wrong. Write it like http://127.0.0.1:8000/v1."
     if attached and launched:
         yield "Both url and engine_command are set. Keep url to attach, or the command to start."
@@ -109,6 +109,11 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "engine_command has no {port}. Put it where the server takes its port number."
     if (attached or launched) and settings.engine_args:
         yield "engine_args cannot reach an openai server. Put them in the server's own command."
+    if attached and (settings.replicas > 1 or settings.ray_address):
+        yield "replicas and ray_address start engines, and url attaches. Give url a list instead."
+    what_if = settings.window and settings.window.replicas
+    if settings.replica_count == 1 and (settings.gates.max_replica_slowdown or (what_if or 1) > 1):
+        yield "gates.max_replica_slowdown and window.replicas need a run with two or more replicas."
     if attached and settings.reuse:
         yield "reuse starts fresh engines, which a url cannot give. Set engine or engine_command."
     if settings.gates.min_reuse_speedup and not settings.reuse:

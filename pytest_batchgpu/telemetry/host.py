@@ -32,7 +32,12 @@ class Host:
         """``roots`` are guards: what counts is everything below them."""
         if not roots:
             return HostReading()
-        if thorough or roots != self._roots or time.monotonic() >= self._survey_at:
+        if (
+            thorough
+            or roots != self._roots
+            or not self._processes
+            or time.monotonic() >= self._survey_at
+        ):
             self._survey(roots)
         sizes = []
         for process, before in self._processes.items():

@@ -87,6 +87,9 @@ class Measurement:
             end_ram_bytes=_whole(of("ram", lambda series: series.last)),
             mean_cpu_cores=cpu_s / self._seconds if cpu_s is not None and self._seconds else None,
             peak_temp_bytes=_whole(peak("temp")),
+            utilization_by_gpu={
+                gpu.uuid: mean(gpu.uuid) for gpu in (self._previous.gpus if self._previous else ())
+            },
         )
 
 
@@ -94,6 +97,7 @@ def _figures(sample: Sample) -> dict[str, float | None]:
     gpus, busy = sample.gpus, sample.utilization
     holding = sample.phase != "loading" and sample.engines > 0
     return {
+        **{gpu.uuid: gpu.utilization for gpu in gpus},
         "utilization": busy,
         "computing": None if busy is None else busy > COMPUTING_ABOVE,
         "idle": None if busy is None else holding and busy <= COMPUTING_ABOVE,

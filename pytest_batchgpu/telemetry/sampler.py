@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from pytest_batchgpu.engines.protocol import Gauges
-from pytest_batchgpu.evidence.samples import GpuReading, Phase, Sample, Usage
-from pytest_batchgpu.telemetry.host import Host
+from pytest_batchgpu.evidence.samples import GpuReading, NodeReading, Phase, Sample, Usage
+from pytest_batchgpu.telemetry.host import Host, HostReading
 from pytest_batchgpu.telemetry.measurement import Measurement
 
 
@@ -17,6 +17,8 @@ class Watched(Protocol):
     def process_ids(self) -> list[int]: ...
     @property
     def gauges(self) -> Gauges | None: ...
+    @property
+    def remote(self) -> list[NodeReading]: ...
 
 
 class Sampler:
@@ -77,12 +79,19 @@ class Sampler:
             engines = list(self._engines)
             roots = [pid for engine in engines for pid in engine.process_ids]
             host = self._host.read(roots, thorough=thorough)
+            nodes = [reading for engine in engines for reading in engine.remote]
+            if nodes:
+                ram, temp = (
+                    _total(values)
+                    for values in zip(*((n.ram_bytes, n.temp_bytes) for n in nodes), strict=True)
+                )
+                host = HostReading(ram, None, temp)
             gauges = next((engine.gauges for engine in engines if engine.gauges), None)
             sample = Sample(
                 t=round(self.now(), 4),
                 phase=self._phases[0] if self._phases else "idle",
                 engines=len(engines),
-                gpus=self._read_gpus(),
+                gpus=self._read_gpus() + [gpu for node in nodes for gpu in node.gpus],
                 ram_bytes=host.ram_bytes,
                 cpu_s=host.cpu_s,
                 temp_bytes=host.temp_bytes,
@@ -105,6 +114,10 @@ class Sampler:
     def _run(self, interval_s: float) -> None:
         while not self._closing.wait(interval_s - self.now() % interval_s):
             self.take()
+
+
+def _total(values: Sequence[int | None]) -> int | None:
+    return None if None in values else sum(filter(None, values))
 
 
 class GpuSampler:

@@ -50,5 +50,12 @@ def test_the_stated_detectable_drop_is_seen_four_times_in_five(pairs):
     assert power(drop * 0.75) < 0.77
 
 
+@given(st.integers(0, 300), st.integers(1, 300), st.integers(0, 300), st.integers(1, 300))
+def test_fishers_test_agrees_with_scipy(good, bad, others_good, others_bad):
+    expected = scipy.stats.fisher_exact([[good, bad], [others_good, others_bad]], "less").pvalue
+    found = stats.fisher(good, good + bad, others_good, others_good + others_bad)
+    assert found == pytest.approx(expected, rel=1e-8, abs=1e-300)
+
+
 def test_too_few_pairs_can_show_no_drop():
     assert stats.detectable_drop(5, 0, 0.0025) is None

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import MODEL, is_running, stages, wait_until
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.vllm
 both_routes = pytest.mark.parametrize("route", ["vllm", "vllm-serve"])
 ARGUMENTS = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True}
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from pytest_batchgpu.evidence.steps import Step
 
@@ -54,3 +55,18 @@ def drift(step: Step) -> float | None:
         for part in (steady[:third], steady[-third:])
     )
     return 1 - late / early
+
+
+def scaling_efficiency(steps: Sequence[Step]) -> float | None:
+    """One replica's pace alone, over the pool's with as many records in each of its replicas.
+
+    By Little's law that is the ratio of their mean latencies, on the same records.
+    """
+    by_name = {
+        step.name: {o.id: o.wait_s for o in step.answered} for step in steps if step.finished
+    }
+    alone, together = by_name.get("one_replica", {}), by_name.get("main", {})
+    shared = alone.keys() & together.keys()
+    return (
+        sum(alone[id_] for id_ in shared) / sum(together[id_] for id_ in shared) if shared else None
+    )

@@ -1,0 +1,73 @@
+"""No replica is wrong or slow. In the totals, the healthy ones would cover for it."""
+
+import statistics
+from collections.abc import Iterator
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.gate import all_of, decide, failed, gate, within
+from pytest_batchgpu.checks.pairs import alpha_of
+from pytest_batchgpu.checks.stats import fisher, percentile_floor
+from pytest_batchgpu.evidence import timeline
+from pytest_batchgpu.evidence.run import StageEvidence
+from pytest_batchgpu.evidence.samples import Replica
+from pytest_batchgpu.evidence.steps import Outcome
+from pytest_batchgpu.evidence.verdict import Verdict
+
+NOTICEABLY_SLOWER = 1.5
+
+
+@gate
+def replicas(stage: StageEvidence) -> Verdict:
+    main, members = stage.main, stage.run.replicas
+    efficiency = timeline.scaling_efficiency(stage.saved.steps)
+    message = (
+        f"{len(members)} replicas shared the records, and none answered worse than the others."
+    )
+    if efficiency is not None:
+        message += f" Their scaling efficiency is {units.share(efficiency)}."
+    summary = decide(True, message, observed=efficiency, samples=len(main.outcomes))
+    return all_of([summary, *(verdict for each in members for verdict in _judge(stage, each))])
+
+
+def _judge(stage: StageEvidence, replica: Replica) -> Iterator[Verdict]:
+    own = [outcome for outcome in stage.main.outcomes if outcome.replica == replica.number]
+    rest = [outcome for outcome in stage.main.outcomes if outcome.replica != replica.number]
+    if not (own and rest):
+        if not own and stage.main.batch_size >= len(stage.run.replicas):
+            yield failed(f"Replica {replica} answered no record.")
+        return
+    good, others_good = (sum(outcome.good for outcome in group) for group in (own, rest))
+    if fisher(good, len(own), others_good, len(rest)) <= alpha_of(stage.run) / len(
+        stage.run.replicas
+    ):
+        errors = sum(outcome.error is not None for outcome in own)
+        yield failed(
+            f"Replica {replica} is wrong:"
+            f" {units.share(good / len(own))} of its {len(own):,} answers"
+            f" were right, against {units.share(others_good / len(rest))} of the others'."
+            + (f" {errors:,} of its requests failed." if errors else "")
+        )
+    ours, theirs = _seconds_per_token(own), _seconds_per_token(rest)
+    if not (ours and theirs):
+        return
+    usual, limit = statistics.median(theirs), stage.gates.max_replica_slowdown
+    slowdown = statistics.median(ours) / usual
+    if limit is not None:
+        yield within(
+            f"The slowdown of replica {replica}",
+            slowdown,
+            "max_replica_slowdown",
+            limit,
+            units.number,
+            len(ours),
+        )
+    elif percentile_floor(ours, 50, risk=0.05) > NOTICEABLY_SLOWER * usual:
+        claim = (
+            f"Replica {replica} is slow:"
+            f" a token takes it {slowdown:.1f} times as long as the others."
+        )
+        yield decide(True, claim, unproven=[f"That the replicas are alike. {claim}"])
+
+
+def _seconds_per_token(outcomes: list[Outcome]) -> list[float]:
+    return [o.wait_s / (o.output_tokens or o.output_chars) for o in outcomes if o.error is None]

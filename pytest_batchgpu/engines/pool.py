@@ -1,0 +1,153 @@
+"""Several replicas as one engine. Each request goes to the one with the fewest in flight."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from pytest_batchgpu.engines.protocol import Body, Completion, Engine, EngineInfo, Gauges, Reply
+from pytest_batchgpu.errors import EngineError, InputError
+from pytest_batchgpu.evidence.samples import NodeReading, Replica
+from pytest_batchgpu.tasks import all_to_end
+
+_REST_S = 2.0
+"""A replica that fails at once always has the fewest in flight, so it has to sit out."""
+
+
+@dataclass
+class _Member:
+    engine: Engine
+    replica: Replica
+    in_flight: int = 0
+    sent: int = 0
+    rests_until: float = 0.0
+    lost: str | None = None
+
+
+class Pool:
+    def __init__(self, members: Sequence[tuple[Engine, Replica]]) -> None:
+        self._members = [_Member(engine, replica) for engine, replica in members]
+        self._serving = self._members
+
+    @property
+    def progress(self) -> int:
+        return sum(member.engine.progress for member in self._members)
+
+    @property
+    def process_ids(self) -> list[int]:
+        return [pid for member in self._members for pid in member.engine.process_ids]
+
+    @property
+    def remote(self) -> list[NodeReading]:
+        return [reading for member in self._members for reading in member.engine.remote]
+
+    @property
+    def losses(self) -> list[str]:
+        return [member.lost for member in self._members if member.lost]
+
+    @contextlib.contextmanager
+    def only_the_first(self) -> Iterator[None]:
+        """One replica alone is what the scaling efficiency is measured against."""
+        self._serving = self._members[:1]
+        try:
+            yield
+        finally:
+            self._serving = self._members
+
+    async def start(self) -> EngineInfo:
+        infos: dict[int, EngineInfo] = {}
+
+        async def start(member: _Member) -> None:
+            with self._naming(member, "did not start"):
+                info = infos[member.replica.number] = await member.engine.start()
+            if info.replicas:  # Only it knows where it was placed.
+                member.replica = structs.replace(info.replicas[0], number=member.replica.number)
+
+        await all_to_end(map(start, self._members))
+        if len(models := {info.model for info in infos.values()}) > 1:
+            raise InputError(f"The replicas serve {' and '.join(sorted(models))}. Serve one model.")
+        return structs.replace(
+            infos[1],
+            context_limit=min(
+                filter(None, (info.context_limit for info in infos.values())), default=None
+            ),
+            replicas=[member.replica for member in self._members],
+        )
+
+    async def complete(self, body: Body) -> Completion:
+        """A test must not hide a bad replica, so nothing is sent elsewhere."""
+        member = min(self._serving, key=_load)
+        with self._busy(member):
+            return structs.replace(
+                await member.engine.complete(body), replica=member.replica.number
+            )
+
+    async def relay(self, path: str, body: Body) -> Reply:
+        """A job has to finish, so what a lost replica held goes to another."""
+        while alive := [member for member in self._serving if not member.lost]:
+            now = time.monotonic()
+            member = min(alive, key=lambda each: (each.rests_until > now, _load(each)))
+            with contextlib.suppress(EngineError), self._busy(member):
+                reply = await member.engine.relay(path, body)
+                if reply.status == 0 or reply.status >= 500:
+                    member.rests_until = time.monotonic() + _REST_S
+                return reply
+        raise EngineError(f"Every replica was lost. {self.losses[-1]}")
+
+    async def gauges(self) -> Gauges | None:
+        found = await asyncio.gather(*(member.engine.gauges() for member in self._serving))
+        known = [each for each in found if each]
+        if len(known) < len(found):
+            return None
+        preemptions = [each.preemptions for each in known if each.preemptions is not None]
+        return Gauges(
+            running=sum(each.running for each in known),
+            waiting=sum(each.waiting for each in known),
+            kv_cache=max(
+                (each.kv_cache for each in known if each.kv_cache is not None), default=None
+            ),
+            preemptions=sum(preemptions) if preemptions else None,
+        )
+
+    async def reset_cache(self) -> bool:
+        done = []
+        for member in self._members:
+            with self._naming(member, "was lost"):
+                done.append(await member.engine.reset_cache())
+        return all(done)
+
+    async def check(self) -> None:
+        for member in self._members:
+            with self._naming(member, "was lost"):
+                await member.engine.check()
+
+    def log_tail(self) -> str:
+        return "".join(member.engine.log_tail() for member in self._members)
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(member.engine.stop() for member in self._members))
+
+    @contextlib.contextmanager
+    def _busy(self, member: _Member) -> Iterator[None]:
+        member.in_flight += 1
+        member.sent += 1
+        try:
+            with self._naming(member, "was lost"):
+                yield
+        finally:
+            member.in_flight -= 1
+
+    @contextlib.contextmanager
+    def _naming(self, member: _Member, what: str) -> Iterator[None]:
+        try:
+            yield
+        except EngineError as error:
+            member.lost = member.lost or f"Replica {member.replica} {what}. {error}"
+            raise EngineError(member.lost) from None
+
+
+def _load(member: _Member) -> tuple[int, int]:
+    return member.in_flight, member.sent

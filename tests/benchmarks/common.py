@@ -1,0 +1,61 @@
+"""Shared by the benchmarks. Run one as ``python -m tests.benchmarks.NAME``, on a quiet machine."""
+
+import contextlib
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_batchgpu.report.terminal import aligned
+from tests.support import MODEL, Project
+
+VLLM_ARGUMENTS = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True}
+VLLM_FLAGS = ["--dtype=float32", "--max-model-len=1024", "--enforce-eager"]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_s: float
+    peak_mb: float
+
+
+@contextlib.contextmanager
+def scratch_project():
+    with tempfile.TemporaryDirectory() as folder:
+        project = Project(Path(folder))
+        del project.env["CUDA_VISIBLE_DEVICES"]
+        project.env |= {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "DO_NOT_TRACK": "1",
+        }
+        yield project
+
+
+def vllm_python():
+    return os.environ["BATCHGPU_TEST_VLLM_PYTHON"]
+
+
+def vllm_settings(route="vllm"):
+    return {
+        "engine": route,
+        "engine_python": vllm_python(),
+        "model": MODEL,
+        "engine_args": VLLM_ARGUMENTS,
+    }
+
+
+def cost_of(process):
+    """Waits for a process that has just started. Its output must not go to a pipe."""
+    began = time.monotonic()
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    assert process.returncode == 0, f"{process.args} exited with {process.returncode}"
+    return Cost(
+        time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    )
+
+
+def show(*rows):
+    print(*aligned([[str(cell) for cell in row] for row in rows]), "", sep="\n", flush=True)

@@ -1,0 +1,44 @@
+"""The scorer's speed, and how often each accuracy rule fails a run."""
+
+import timeit
+
+from pytest_batchgpu.workload.numbers import extract_number
+from tests.benchmarks.common import show
+from tests.checks.simulation import failure_rates
+from tests.support import DATA, read_jsonl
+
+
+def seconds(texts):
+    return min(timeit.repeat(lambda: list(map(extract_number, texts)), number=1, repeat=3))
+
+
+rows = [["outputs", "µs an answer"]]
+for file in sorted((DATA / "outputs").glob("*.jsonl")):
+    outputs = [row["output"] for row in read_jsonl(file)]
+    rows.append([file.stem, f"{1e6 * seconds(outputs) / len(outputs):.0f}"])
+show(*rows)
+
+rows = [["a text of", "1 MB, ms", "1 MB / 100 kB"]]
+for piece in [
+    "1",
+    "1,",
+    "1,000",
+    "-",
+    " ",
+    "####",
+    "answer: ",
+    "answer: 1 2\n",
+    "\\boxed{",
+    "\\frac{1",
+    "<think>",
+    "word ",
+]:
+    small, large = (seconds([piece * (size // len(piece))]) for size in (10**5, 10**6))
+    rows.append([repr(piece), f"{1000 * large:.0f}", f"{large / small:.1f}"])
+show(*rows)
+
+healthy, harmed = failure_rates(2000, drop=0), failure_rates(2000, drop=0.03)
+show(
+    ["rule", "fails a healthy run", "catches 3 points"],
+    *([rule, f"{healthy[rule]:.1%}", f"{harmed[rule]:.1%}"] for rule in healthy),
+)

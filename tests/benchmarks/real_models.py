@@ -1,0 +1,111 @@
+"""Results on real models, for the docs. Name one: sizes, study, run-batch or throughput."""
+
+import subprocess
+import sys
+import time
+
+from pytest_batchgpu.jobs.batchfile import write_batch_input
+from pytest_batchgpu.settings.validate import validate
+from pytest_batchgpu.workload.workload import load_workload
+from tests.benchmarks.common import VLLM_FLAGS, scratch_project, show, vllm_python, vllm_settings
+from tests.support import MODEL, stages
+
+
+def run_batch(source, output):
+    return [
+        vllm_python(),
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "run-batch",
+        "-i",
+        source,
+        "-o",
+        output,
+        f"--model={MODEL}",
+        *VLLM_FLAGS,
+    ]
+
+
+def sizes(project):
+    for size in ("360M", "135M"):
+        model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        project.gate(
+            out=size, engine="transformers", model=model, max_tokens=32, stage=stages((64, 16))
+        ).expect(0)
+    print(project.batchgpu("compare", "360M", "135M").output)
+
+
+def study(project):
+    settings = {"max_tokens": 32, "stage": stages((48, 16)), "study": {"chunk_size": 16}}
+    print(project.gate("--gpu-reuse", **vllm_settings(), **settings).output)
+
+
+def resume_of_run_batch(project):
+    settings = {
+        "engine": "transformers",
+        "model": MODEL,
+        "max_tokens": 32,
+        "stage": stages((4, 4), rehearse=True),
+    }
+    # A small max-num-seqs makes the output grow in steps, as a real night's does.
+    job = {"command": [*run_batch("{input}", "{output}"), "--max-num-seqs=4"], "records": 48}
+    print(project.gate("-k", "resume", job=job, **settings).output)
+
+
+def throughput(project, records=192):
+    """Both jobs load the model themselves. Work is timed from when each logs that it has."""
+    workload = load_workload(
+        validate({"dataset": "practice", "max_tokens": 32, "stage": stages((records, 1))})
+    )
+    write_batch_input(
+        project.path / "in.jsonl", [(r.id, workload.request(r)) for r in workload], MODEL
+    )
+    project.configure(**vllm_settings())
+    ours = [
+        sys.executable,
+        "-m",
+        "pytest_batchgpu",
+        "run",
+        "--input=in.jsonl",
+        "--output=ours",
+        "--config=pyproject.toml",
+    ]
+    rows = [["job", "whole s", "after the load s"]]
+    for name, command, log in [
+        ("vllm run-batch", run_batch("in.jsonl", "theirs"), "log"),
+        ("batchgpu run", ours, "ours.engine.log"),
+    ]:
+        with (project.path / "log").open("w") as file:
+            began, loaded = time.monotonic(), None
+            process = subprocess.Popen(
+                command,
+                cwd=project.path,
+                env=project.env | {"PYTHONUNBUFFERED": "1"},
+                stdout=file,
+                stderr=file,
+            )
+            while process.poll() is None:
+                time.sleep(0.1)
+                if (
+                    not loaded
+                    and (project.path / log).exists()
+                    and "init engine" in (project.path / log).read_text()
+                ):
+                    loaded = time.monotonic()
+        assert process.returncode == 0, (project.path / "log").read_text()
+        rows.append([name, time.monotonic() - began, time.monotonic() - loaded])
+    for output in ("theirs", "ours"):
+        project.batchgpu("audit", "--input=in.jsonl", f"--output={output}").expect(0)
+    ratios = [
+        "throughput ratio",
+        *(f"{a / b:.2f}" for a, b in zip(rows[1][1:], rows[2][1:], strict=True)),
+    ]
+    show(
+        rows[0], *([name, f"{whole:.1f}", f"{work:.1f}"] for name, whole, work in rows[1:]), ratios
+    )
+
+
+with scratch_project() as scratch:
+    {"sizes": sizes, "study": study, "run-batch": resume_of_run_batch, "throughput": throughput}[
+        sys.argv[1]
+    ](scratch)
