@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -22,6 +23,10 @@ _OUTSIDE_INFLUENCES = (
     "CI", "GITHUB_STEP_SUMMARY", "PYTEST_ADDOPTS", "CUDA_VISIBLE_DEVICES", "OPENAI_API_KEY",
     "BATCHGPU_API_KEY", "VLLM_API_KEY",
 )  # fmt: skip
+
+
+# A shell starts background jobs with Ctrl-C ignored, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def stages(*shapes, rehearse=False):

@@ -97,6 +97,8 @@ def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) 
             f" {old.name} has {sizes or 'no finished stage'}."
             " Run the same plan."
         )
+    if not any(stage.answered for stage in old.stages):
+        raise InputError(f"{refusal}: it answered no request. Use a run that worked instead.")
     if not set(shapes) & set(theirs):
         raise InputError(
             f"{refusal}: they answered other questions. Use the same dataset and seed"

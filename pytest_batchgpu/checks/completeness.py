@@ -60,5 +60,5 @@ def exactly_once(step: Step) -> Verdict:
 
 def _steps(stage: StageEvidence) -> list[Step]:
     """The ramp, and the other steps that have no gate of their own."""
-    repeats = [step for step in stage.saved.steps if step.name in ("repeat", "one_replica")]
-    return stage.ramp + repeats + ([stage.step("soak")] if stage.plan.soak_s else [])
+    names = ("repeat", "one_replica", "soak")
+    return stage.ramp + [step for step in stage.saved.steps if step.name in names]

@@ -31,10 +31,8 @@ def judge_again(run: Run) -> list[Verdict]:
             check: Check = getattr(checks, name)
             if stopped and not ran:
                 verdicts.append(not_reached(name, number, stopped))
-                continue
-            verdict = check(StageEvidence(run, number))
-            if not (run.narrowed and (not ran or verdict.message.endswith("It was not run."))):
-                verdicts.append(verdict)
+            elif f"{name}[stage{number}]" not in run.left_out:
+                verdicts.append(check(StageEvidence(run, number)))
         verdicts += [verdict for verdict in run.user_gates if verdict.stage == number]
     return verdicts
 

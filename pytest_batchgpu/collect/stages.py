@@ -36,6 +36,8 @@ class StageCollector:
         stage = Stage(number=number, failure="The run was interrupted.")
         self._run.stages.append(stage)
         try:
+            if self._warmed:  # The fixture would start a new one, and hide that this one died.
+                self._warmed.check()
             self._steps(stage, self._run.plan[number - 1], gates, self._warm_up(engine()), sampler)
             stage.failure = None
         except (EngineError, OutOfTime, InputError) as error:
@@ -121,9 +123,9 @@ class StageCollector:
         if "remainder" in gates:
             record("remainder", unfavourable.remainder_tasks(workload, main), plan.batch_size)
         if "resume" in gates:
+            engine.check()
             self._resume(stage, main)
-        if isinstance(pool, Pool) and pool.losses:  # The job's records went elsewhere, in silence.
-            raise EngineError(pool.losses[0])
+        engine.check()
         if "reuse" in gates:
             run_study(recorder, stage, plan.records, sampler)
 

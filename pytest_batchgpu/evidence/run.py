@@ -52,6 +52,8 @@ class Run(Struct, kw_only=True):
     user_gates: list[Verdict] = []
     narrowed: bool = False
     """Some gates were left out, as by -k."""
+    left_out: list[str] = []
+    """Which of the built-in ones, like "latency[stage2]"."""
     failure: str | None = "The run did not finish."
     """What failed the run outside any gate. Only its orderly end clears this."""
 

@@ -24,7 +24,7 @@ def inspect_output(
     misfiled, untraced, matched = [], [], 0
     for file in data_files(output):
         results = list(reader.read(file))
-        for number, result in enumerate(results):
+        for result in results:
             texts = set(_texts(result.row, reader))
             if result.failed or result.id not in answers:
                 if texts & every_answer and result.id in ids and not result.failed:
@@ -35,8 +35,6 @@ def inspect_output(
                 misfiled.append(result.id)
             else:
                 untraced.append(result.id)
-            if _is_blank(result.row, reader):
-                results[number] = result._replace(failed=True)
         tally.add_all(file, results)
     audit = tally.audit(reader)
     if matched > len(untraced):  # The job saves answers word for word, and these are not answers.
@@ -55,19 +53,8 @@ def tear(output: Path) -> None:
                 file.write(last[: len(last) // 2])
 
 
-def _is_blank(row: Row, reader: OutputReader) -> bool:
-    """A row that has fields beside its id, and nothing in any of them."""
-    values = list(_beside_id(row, reader))
-    return bool(values) and all(value is None or value == "" for value in values)
-
-
-def _beside_id(row: Row, reader: OutputReader) -> Iterator[object]:
-    id_name = row.name_of(reader.id_fields)
-    return (value for name, value in row.fields.items() if name != id_name)
-
-
 def _texts(row: Row, reader: OutputReader) -> Iterator[str]:
-    stack = list(_beside_id(row, reader))
+    stack = list(reader.beside_id(row).values())
     while stack:
         match stack.pop():
             case str(text):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pytest_batchgpu.files.delimited import NoHeader
 from pytest_batchgpu.files.rows import SUFFIXES, Row, as_id, read_rows, suffix_of
+from pytest_batchgpu.workload.prompts import question_in
 
 ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
 
@@ -47,13 +48,25 @@ class OutputReader:
                     without_id += 1
                 else:
                     with_id += 1
-                    yield Result(id_, _failed(row), row)
+                    yield Result(id_, _failed(row) or self._holds_no_answer(row), row)
         except NoHeader:
             without_id += 1
         if with_id:
             self.torn += without_id
         elif without_id:
             self.without_ids.append(file)
+
+    def beside_id(self, row: Row) -> dict[str, object]:
+        id_name = row.name_of(self.id_fields)
+        return {name: value for name, value in row.fields.items() if name != id_name}
+
+    def _holds_no_answer(self, row: Row) -> bool:
+        """Its other fields are all empty, or it is just the request again."""
+        fields = self.beside_id(row)
+        if isinstance(fields.get("body"), dict) and fields.keys() <= {"method", "url", "body"}:
+            return question_in(row.fields["body"]) != ""
+        values = [value for name, value in fields.items() if name.lower() != "error"]
+        return bool(values) and all(value is None or value == "" for value in values)
 
     def _tear(self, _where: str) -> None:
         self.torn += 1

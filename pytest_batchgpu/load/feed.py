@@ -14,7 +14,7 @@ from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.settings.schema import Feed
 from pytest_batchgpu.tasks import all_to_end, first_to_end
 
-_TICK_S = 0.02
+_TICK_S = 0.1
 
 
 @dataclass(frozen=True)

@@ -67,10 +67,15 @@ class EngineHandle:
         if self._stopped or self._abandoned:
             return False
         try:
-            self._loop.call(self.engine.check())
+            self.check()
         except EngineError:
             return False
         return True
+
+    def check(self) -> None:
+        """Raise EngineError if it has died, as opposed to having been stopped."""
+        if not self._stopped:
+            self._loop.call(self.engine.check())
 
     def generate(
         self, prompts: Iterable[Prompt], *, batch_size: int = DEFAULT_BATCH_SIZE, **sampling: Any

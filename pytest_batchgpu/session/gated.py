@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_batchgpu.checks.conclusion import left_out
 from pytest_batchgpu.collect.prepare import prepare
 from pytest_batchgpu.collect.recorder import Recorder
 from pytest_batchgpu.collect.stages import StageCollector
@@ -147,6 +148,9 @@ class GatedRun:
             run.failure = "A test that is not a gate failed."
         elif status not in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERNAL_ERROR):
             run.failure = None
+        if run.narrowed or not (run.failure or any(each.failed for each in verdicts)):
+            run.left_out = left_out(run, verdicts)
+            run.narrowed |= bool(run.left_out)
         try:
             with self._cleanup:
                 if rig := self._state.rig:

@@ -49,7 +49,10 @@ class Redactor:
             path.write_text(self(text))
 
     def settings(self, settings: Settings) -> Settings:
-        return msgspec.convert(self._walk("", msgspec.to_builtins(settings)), Settings)
+        table = msgspec.to_builtins(settings)
+        for key in table.keys() & {"url", "engine_command", "engine_args", "job", "sampling"}:
+            table[key] = self._walk(key, table[key])
+        return msgspec.convert(table, Settings)
 
     def _walk(self, name: str, value: Any) -> Any:
         if isinstance(value, dict):

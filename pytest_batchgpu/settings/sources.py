@@ -123,7 +123,8 @@ def _anchor(table: dict[str, Any], folder: Path) -> dict[str, Any]:
         node = table.get(parent) if parent else table
         if isinstance(node, dict) and isinstance(value := node.get(name), str):
             path = folder / Path(value).expanduser()
-            if key in _PATHS or (value not in ("gsm8k", "practice") and path.exists()):
+            is_a_name = value in ("gsm8k", "practice") or (key == "model" and "url" in table)
+            if key in _PATHS or (path.exists() and not is_a_name):
                 node[name] = str(path)
     if isinstance(files := table.get("gate_files"), list):
         table["gate_files"] = [str(folder / str(file)) for file in files]

@@ -11,6 +11,8 @@ import psutil
 
 _SURVEY_SHARE = 0.002
 """Finding processes and files is slow, so it gets this share of a core and no more."""
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
 class HostReading(NamedTuple):
@@ -23,30 +25,28 @@ class Host:
     def __init__(self, temp_root: Path) -> None:
         self._temp_root = temp_root
         self._roots: Sequence[int] = ()
-        self._processes: dict[psutil.Process, float] = {}
-        self._cpu_s = 0.0
-        self._temp_bytes = 0
+        self._ticks: dict[int, int] = {}
+        self._total_ticks = self._temp_bytes = 0
         self._survey_at = 0.0
 
     def read(self, roots: Sequence[int], *, thorough: bool) -> HostReading:
         """``roots`` are guards: what counts is everything below them."""
         if not roots:
             return HostReading()
-        if (
-            thorough
-            or roots != self._roots
-            or not self._processes
-            or time.monotonic() >= self._survey_at
-        ):
+        changed = roots != self._roots or not self._ticks
+        if thorough or changed or time.monotonic() >= self._survey_at:
             self._survey(roots)
-        sizes = []
-        for process, before in self._processes.items():
-            with contextlib.suppress(psutil.Error):
-                sizes.append(process.memory_info().rss)
-                times = process.cpu_times()
-                self._processes[process] = times.user + times.system
-                self._cpu_s += times.user + times.system - before
-        return HostReading(sum(sizes) or None, self._cpu_s, self._temp_bytes)
+        pages = 0
+        for pid, before in list(self._ticks.items()):
+            try:
+                resident, self._ticks[pid] = _stat(pid)
+            except (OSError, IndexError):
+                del self._ticks[pid]
+            else:
+                pages += resident
+                self._total_ticks += self._ticks[pid] - before
+        cpu_s = self._total_ticks / _TICKS_PER_S if pages or self._total_ticks else None
+        return HostReading(pages * _PAGE_BYTES or None, cpu_s, self._temp_bytes)
 
     def _survey(self, roots: Sequence[int]) -> None:
         began = time.thread_time()
@@ -55,9 +55,19 @@ class Host:
             with contextlib.suppress(psutil.Error):
                 found += psutil.Process(root).children(recursive=True)
         self._roots = roots
-        self._processes = {process: self._processes.get(process, 0.0) for process in found}
+        self._ticks = {process.pid: self._ticks.get(process.pid, 0) for process in found}
         self._temp_bytes = _size_of(self._temp_root)
         self._survey_at = time.monotonic() + (time.thread_time() - began) / _SURVEY_SHARE
+
+
+def _stat(pid: int) -> tuple[int, int]:
+    """Resident pages and CPU ticks in one read. Through psutil they alone cost half the budget."""
+    file = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+    try:
+        fields = os.read(file, 1024).rpartition(b")")[2].split()
+    finally:
+        os.close(file)
+    return int(fields[21]), int(fields[11]) + int(fields[12])
 
 
 def _size_of(folder: Path) -> int:

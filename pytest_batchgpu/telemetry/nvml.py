@@ -1,6 +1,7 @@
 """The visible GPUs and their readings. A reading that NVML cannot give is None, never zero."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,6 +40,7 @@ class GpuInfo(Struct, frozen=True):
 class Nvml:
     def __init__(self) -> None:
         self._handles: dict[str, Any] = {}
+        self._lacks: defaultdict[str, set[object]] = defaultdict(set)
         self._open = False
         try:
             pynvml.nvmlInit()
@@ -51,7 +53,10 @@ class Nvml:
             self.info = GpuInfo(problem=None if absent else f"NVML says: {error}")
 
     def read(self) -> list[GpuReading]:
-        return [_read(gpu.uuid, self._handles[gpu.uuid]) for gpu in self.info.gpus]
+        return [
+            _read(gpu.uuid, self._handles[gpu.uuid], self._lacks[gpu.uuid])
+            for gpu in self.info.gpus
+        ]
 
     def process_count(self, gpu: Gpu) -> int | None:
         """Only a count: the ids can belong to another namespace."""
@@ -109,13 +114,19 @@ def _visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
     return chosen
 
 
-def _read(uuid: str, handle: Any) -> GpuReading:
+def _read(uuid: str, handle: Any, lacks: set[object]) -> GpuReading:
+    """``lacks`` remembers the calls that this GPU or driver does not have."""
     errors: list[int] = []
 
     def ask(function: Callable[..., T], *more: object) -> T | None:
         try:
-            return function(handle, *more)
+            return None if (function, more) in lacks else function(handle, *more)
         except pynvml.NVMLError as error:
+            if error.value in (
+                pynvml.NVML_ERROR_NOT_SUPPORTED,
+                pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+            ):
+                lacks.add((function, more))
             errors.append(error.value)
             return None
 

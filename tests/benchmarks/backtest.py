@@ -72,9 +72,9 @@ def on_a_paced_server(name, factor, *, long_last=False, kills=False):
         return row(name, run, real_run(project, arguments, KILL_EVERY_S if kills else None))
 
 
-def on_a_real_model(records=24, batch_size=6):
+def on_a_real_model(records=24, batch_size=6, soak="30s"):
     settings = {"engine": "transformers", "model": MODEL, "max_tokens": 32, "context_limit": 300}
-    stage = {"records": records, "batch_size": batch_size, "rehearse": True}
+    stage = {"records": records, "batch_size": batch_size, "rehearse": True, "soak": soak}
     with scratch_project() as project:
         window = {"duration": "1h", "records": 10 * records}
         run = project.gate(

@@ -1,5 +1,6 @@
-"""Results on real models, for the docs. Name one: sizes, study, run-batch or throughput."""
+"""Results on real models. Name one: sizes, study, run-batch, throughput or chat."""
 
+import json
 import subprocess
 import sys
 import time
@@ -7,7 +8,14 @@ import time
 from pytest_batchgpu.jobs.batchfile import write_batch_input
 from pytest_batchgpu.settings.validate import validate
 from pytest_batchgpu.workload.workload import load_workload
-from tests.benchmarks.common import VLLM_FLAGS, scratch_project, show, vllm_python, vllm_settings
+from tests.benchmarks.common import (
+    VLLM_ARGUMENTS,
+    VLLM_FLAGS,
+    scratch_project,
+    show,
+    vllm_python,
+    vllm_settings,
+)
 from tests.support import MODEL, stages
 
 
@@ -105,7 +113,44 @@ def throughput(project, records=192):
     )
 
 
+BARE_CHAT = """
+import json, sys, time, vllm
+if __name__ == "__main__":
+    llm = vllm.LLM(sys.argv[1], **json.loads(sys.argv[2]))
+    chats, greedy = json.load(open("chats.json")), vllm.SamplingParams(temperature=0, max_tokens=32)
+    llm.chat(chats[-2:], vllm.SamplingParams(temperature=0, max_tokens=8), use_tqdm=False)
+    llm.reset_prefix_cache()
+    began = time.monotonic()
+    tokens = sum(len(each.outputs[0].token_ids) for each in llm.chat(chats, greedy, use_tqdm=False))
+    open("rate", "w").write(str(tokens / (time.monotonic() - began)))
+"""
+
+
+def bare_chat(project, records=128):
+    settings = {"dataset": "practice", "max_tokens": 32, "stage": stages((records, records))}
+    workload = load_workload(validate(settings))
+    project.write("chats.json", json.dumps([workload.request(r)["messages"] for r in workload]))
+    command = [
+        vllm_python(),
+        project.write("bare.py", BARE_CHAT),
+        MODEL,
+        json.dumps(VLLM_ARGUMENTS),
+    ]
+    subprocess.run(command, cwd=project.path, env=project.env, check=True, capture_output=True)
+    bare = float((project.path / "rate").read_text())
+    ours = (
+        project.gate(**vllm_settings(), **settings)
+        .expect(0)
+        .report["stages"][0]["output_tokens_per_s"]
+    )
+    print(f"LLM.chat: {bare:.1f} tokens/s. The vllm engine: {ours:.1f}. Ratio: {ours / bare:.2f}")
+
+
 with scratch_project() as scratch:
-    {"sizes": sizes, "study": study, "run-batch": resume_of_run_batch, "throughput": throughput}[
-        sys.argv[1]
-    ](scratch)
+    {
+        "sizes": sizes,
+        "study": study,
+        "run-batch": resume_of_run_batch,
+        "throughput": throughput,
+        "chat": bare_chat,
+    }[sys.argv[1]](scratch)

@@ -100,6 +100,16 @@ def test_sagemaker_results_are_matched_by_position(project, audit):
     }
 
 
+def test_rows_without_an_answer_have_failed(project, audit):
+    rows = [
+        batch(1)[0],
+        {"id": "r1", "answer": ""},
+        {"id": "r2", "answer": None},
+        {"id": "r3", "answer": 0},
+    ]
+    assert audit(project.write("out.jsonl", rows)) == {"failed": ["r0", "r1", "r2"]}
+
+
 def test_an_input_does_not_answer_itself(audit):
     assert audit(".") == {"missing": ["r0", "r1", "r2", "r3"]}
 

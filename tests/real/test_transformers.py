@@ -1,8 +1,10 @@
 """A real small model, on the CPU."""
 
+import sys
+
 import pytest
 
-from tests.support import MODEL
+from tests.support import MODEL, stages
 
 pytestmark = pytest.mark.model
 
@@ -50,3 +52,11 @@ def test_each_record_of_a_batch_has_its_own_result(project):
 def test_a_model_that_is_not_there_fails_with_the_cause(project):
     (project.path / "empty").mkdir()
     project.gate(engine="transformers", model="empty").expect(1, "did not start", "Error")
+
+
+def test_the_openai_engine_drives_transformers_serve(project):
+    """A second real server: it has no gauges, and ends its streams without [DONE]."""
+    serve = [sys.executable, "-m", "transformers.cli.transformers", "serve", MODEL, "--device=cpu"]
+    command = [*serve, "--dtype=float32", "--host=127.0.0.1", "--port={port}"]
+    run = project.gate(engine_command=command, model=MODEL, max_tokens=32, stage=stages((6, 2)))
+    assert run.expect(0, "unverified").report["stages"][0]["output_tokens_per_s"] > 0

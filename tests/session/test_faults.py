@@ -16,6 +16,21 @@ def test_an_engine_that_dies_fails_its_stage_with_the_end_of_its_log(project):
     assert all(g["verdict"] == "fail" for g in run.report["gates"] if g["stage"] == 2)
 
 
+def test_an_engine_that_dies_between_stages_is_not_replaced_in_silence(project):
+    killer = """
+import os, pathlib, pytest, time
+@pytest.mark.gpu_gate
+def test_kill():
+    os.kill(int(pathlib.Path("pids").read_text()), 9)
+    time.sleep(1)
+"""
+    project.write("killer.py", killer)
+    run = project.gate(
+        "-x", "killer.py", engine_command=server_command(pid_file=project.path / "pids")
+    )
+    assert run.expect(1, "The engine died", "SIGKILL").failed == {("errors", 2)}
+
+
 def test_a_failed_start_shows_the_cause_even_far_up_the_log(project):
     noisy = "print('ValueError: no such model'); print('noise\\n' * 50); exit(3)"
     run = project.gate(engine_command=[sys.executable, "-c", noisy, "{port}"])

@@ -1,5 +1,7 @@
 """The plugin among pytest's own options and other plugins."""
 
+import threading
+
 import pytest
 
 from tests.support import server_command
@@ -62,11 +64,22 @@ def test_gates_that_a_conftest_skips_are_not_a_pass(project, serve):
     project.write("conftest.py", hook)
     run = project.gate(url=serve().url, env={"CI": "true"}).expect(1)
     assert run.report["verdict"] == "partial"
+    project.batchgpu("compare", "run", "run").expect(4, "partial run")
+
+
+def test_two_runs_in_one_process_share_nothing(pytester, serve):
+    options = ["--gpu-stage=1", "--gpu-dataset=practice", "-p", "no:randomly"]
+    before = set(threading.enumerate())
+    pytester.inline_run(*options, f"--gpu-url={serve().url}").assertoutcome(passed=6, skipped=1)
+    failing = pytester.inline_run(*options, f"--gpu-url={serve(wrong_share=1).url}")
+    failing.assertoutcome(passed=5, skipped=1, failed=1)
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_shuffle_does_not_disturb_the_stages(project, serve):
     project.write("conftest.py", "def pytest_collection_modifyitems(items):\n    items.reverse()\n")
-    assert project.gate(url=serve().url).expect(0).gate("accuracy_drop", 2)["verdict"] == "pass"
+    run = project.gate("-p", "randomly", url=serve().url).expect(0, "randomly-seed")
+    assert run.gate("accuracy_drop", 2)["verdict"] == "pass"
 
 
 def test_strict_options_raise_no_warning(project):
