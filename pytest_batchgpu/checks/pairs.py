@@ -100,7 +100,7 @@ def no_drop_between(stage: StageEvidence, pairs: Sequence[Pair], when: str) -> V
     lost = [pair.after for pair in pairs if pair.before.good and not pair.after.good]
     examples = [describe(outcome) for outcome in lost[:_EXAMPLES]]
     if len(lost) > _EXAMPLES:
-        examples.append(f"  All {len(lost):,} are in the run folder's report.json and report.html.")
+        examples.append(f"  report.json lists all {len(lost):,}, and report.html shows texts.")
     return no_drop(
         [(pair.before.good, pair.after.good) for pair in pairs],
         alpha_of(stage.run),

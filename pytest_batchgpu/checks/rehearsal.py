@@ -38,7 +38,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
     if others := [pair for pair in pairs if not pair.after.padded]:
         verdicts.append(no_drop_between(stage, others, "in a batch with the longest prompts"))
     verdict = all_of(verdicts)
-    verdict.message = f"{ran}; {longest}.\n{verdict.message}"
+    verdict.message += f"\n{ran}; {longest}."
     verdict.unproven += unproven
     return verdict
 

@@ -30,7 +30,9 @@ def read_delimited(
     if not any(line.strip() for line in head):
         return
     skipped, delimiter, header = _find_header(path, head, columns)
-    reader = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in head[skipped - 1]
+    rows = itertools.chain(head[skipped:], lines)
+    reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     while True:
         number = skipped + reader.line_num + 1
         try:
@@ -56,7 +58,7 @@ def _find_header(
     wanted = {column.lower() for column in columns}
     for number, line in enumerate(head, 1):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
             while cells and not cells[-1]:
                 cells.pop()
             names = Counter(cell.lower() for cell in cells)

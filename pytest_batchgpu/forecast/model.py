@@ -98,7 +98,7 @@ def forecast(
         deadline_s=job.deadline_s,
         forecast_s={f"p{percent}": percentile(nights.finish_s, percent) for percent in (50, 95)},
         naive_s=job.records / _peak_records_per_s(step),
-        chance=float(np.mean(nights.finish_s <= job.deadline_s)),
+        chance=math.floor(1000 * np.mean(nights.finish_s <= job.deadline_s)) / 1000,
         expected_remainder=float(nights.remainder.mean()),
         remainder_p95=percentile(nights.remainder, 95),
         most_records=_most_records(job),
@@ -129,7 +129,9 @@ def _most_records(job: JobModel) -> int:
 
 def _peak_records_per_s(step: Step) -> float:
     """The figure that a speed test invites: the best second, all night."""
-    mean, peak = len(step.answered) / step.elapsed_s, timeline.peak_tokens_per_s(step)
+    peak = timeline.peak_tokens_per_s(step)
+    # A step of a second or two has no best second to speak of.
+    mean = step.batch_size / statistics.fmean(outcome.wait_s for outcome in step.answered)
     tokens = statistics.fmean(outcome.output_tokens or 0 for outcome in step.answered)
     return max(mean, peak / tokens) if peak and tokens else mean
 

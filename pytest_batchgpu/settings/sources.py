@@ -96,6 +96,8 @@ def _read_pyproject(start: Path) -> dict[str, Any]:
 
 def _read_file(file: Path) -> dict[str, Any]:
     document = _read_toml(file)
+    if not document:
+        raise InputError(f"{file} holds no settings. Fill it in, or leave the option out.")
     table = _our_table(document)
     return _anchor(document if table is None else table, file.absolute().parent)
 

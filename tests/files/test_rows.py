@@ -30,6 +30,7 @@ FORMS = {
     "d.json": json.dumps({"rows": [json.loads(line) for line in JSONL.split("\n")[:2]]}, indent=1),
     "comma.csv": CSV.replace("|", ","),
     "semicolon.csv": "Export of Monday\n" + CSV.replace("|", ";"),
+    "spaced.csv": CSV.replace("|", ", "),
     "d.tsv": CSV.replace("|", "\t"),
     "no-suffix": JSONL,
 }

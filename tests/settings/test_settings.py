@@ -37,6 +37,11 @@ def test_later_sources_win_and_paths_follow_their_file(project):
     )
 
 
+def test_a_settings_file_that_came_out_empty_does_not_mean_no_limits(project):
+    with pytest.raises(InputError, match="holds no settings"):
+        load_settings(project.write("empty.toml", ""), {})
+
+
 def test_assignments_take_toml_or_plain_text():
     settings = with_assignments(
         "model=1.5",

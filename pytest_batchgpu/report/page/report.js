@@ -27,5 +27,8 @@ function draw() {
 }
 
 draw();
+addEventListener("beforeprint", () => {
+  document.querySelectorAll("main > .gate details").forEach((details) => (details.open = true));
+});
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 matchMedia("print").addEventListener("change", draw);
