@@ -2,7 +2,7 @@
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import all_of, decide, each_step, failed, gate, skipped, within
-from pytest_batchgpu.checks.pairs import describe, no_drop_between, pair_up
+from pytest_batchgpu.checks.pairs import describe, no_drop_between, pair_up, paired_steps
 from pytest_batchgpu.checks.stats import wilson
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
@@ -64,11 +64,12 @@ def _above_floor(stage: StageEvidence, step: Step) -> Verdict:
 def _holds(stage: StageEvidence, step: Step) -> Verdict:
     pairs, least_identical = pair_up(stage, step), stage.gates.min_identical
     if not pairs:
-        run = stage.run
-        sizes = {each.batch_size for planned in run.plan[: run.through] for each in planned.steps}
-        if least_identical is not None and len(sizes) == 1:
-            return failed("gates.min_identical needs two batch sizes, and this run has one.")
-        unproven = ["Answers were not compared between batch sizes."] if len(sizes) == 1 else []
+        never = not paired_steps(stage.run.plan[: stage.run.through])
+        if least_identical is not None and never:
+            return failed(
+                "gates.min_identical needs a stage with a larger batch than an earlier one."
+            )
+        unproven = ["Answers were not compared between batch sizes."] if never else []
         return skipped("None of these records has run at a smaller batch size.", *unproven)
     sizes_before = " or ".join(map(str, sorted({pair.batch_size for pair in pairs})))
     when = f"when the batch size went from {sizes_before} to {step.batch_size}"

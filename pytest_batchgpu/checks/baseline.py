@@ -19,7 +19,7 @@ Shape = tuple[int, int, str]
 _TREND = 30
 
 # For each limit: its default, and a difference too small to be anything but noise.
-_ALLOWANCES = {
+ALLOWANCES = {
     "max_throughput_drop": (0.2, 0.25),
     "max_latency_rise": (0.3, 0.1),
     "max_memory_rise": (0.1, 256 * 2**20),
@@ -213,7 +213,7 @@ def _rise(
 
 
 def _allowance(setting: str, gates: Gates) -> tuple[float, float]:
-    default, noise = _ALLOWANCES[setting]
+    default, noise = ALLOWANCES[setting]
     asked = getattr(gates, setting)
     return default if asked is None else asked, noise
 

@@ -31,7 +31,7 @@ def judge_again(run: Run) -> list[Verdict]:
             check: Check = getattr(checks, name)
             if stopped and not ran:
                 verdicts.append(not_reached(name, number, stopped))
-            elif f"{name}[stage{number}]" not in run.left_out:
+            elif label(name, number) not in run.left_out:
                 verdicts.append(check(StageEvidence(run, number)))
         verdicts += [verdict for verdict in run.user_gates if verdict.stage == number]
     return verdicts
@@ -42,14 +42,14 @@ def not_reached(name: str, stage: int, failed_stage: int) -> Verdict:
 
 
 def left_out(run: Run, verdicts: Sequence[Verdict]) -> list[str]:
-    """The built-in gates that were to be judged, and were not."""
-    judged = {
-        (verdict.name, verdict.stage) for verdict in verdicts if verdict not in run.user_gates
-    }
-    stages = range(1, run.through + 1)
-    return [
-        f"{name}[stage{n}]" for n in stages for name in gates_of(run, n) if (name, n) not in judged
-    ]
+    """The gates that were to be judged, and were not."""
+    judged = {label(verdict.name, verdict.stage) for verdict in verdicts}
+    asked = [label(name, n) for n in range(1, run.through + 1) for name in gates_of(run, n)]
+    return [each for each in asked + run.user_gates_asked if each not in judged]
+
+
+def label(name: str, stage: int) -> str:
+    return f"{name}[stage{stage}]"
 
 
 def conclude(run: Run, verdicts: Sequence[Verdict]) -> Conclusion:
@@ -58,7 +58,7 @@ def conclude(run: Run, verdicts: Sequence[Verdict]) -> Conclusion:
     passed = [
         stage
         for stage in run.plan[: first_failed - 1]
-        if not any(name.endswith(f"[stage{stage.number}]") for name in missing)
+        if not any(name.endswith(label("", stage.number)) for name in missing)
     ]
     largest = max(reversed(passed), key=lambda stage: stage.batch_size, default=None)
     standing = "No stage passed."

@@ -9,6 +9,7 @@ from pytest_batchgpu.checks.stats import detectable_drop, mcnemar
 from pytest_batchgpu.evidence.run import Run, StageEvidence
 from pytest_batchgpu.evidence.steps import RAMP_STEPS, Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan import Plan
 from pytest_batchgpu.text import one_line
 
 _EXAMPLES = 5
@@ -51,17 +52,22 @@ def alpha_of(run: Run) -> float:
 
     The whole plan counts, so a stage's verdict does not depend on where the run was to stop.
     """
-    tests = 2 if run.settings.reuse else 0
-    earlier: list[tuple[int, int, int]] = []
-    for stage in run.plan:
-        for step in stage.steps:
-            tests += any(
-                size < step.batch_size and first < step.last and step.first < last
-                for first, last, size in earlier
-            )
-            earlier.append((step.first, step.last, step.batch_size))
-        tests += 2 * stage.rehearse + (run.baseline is not None) + (run.settings.replica_count > 1)
+    others = (run.baseline is not None) + (run.settings.replica_count > 1)
+    tests = paired_steps(run.plan) + 2 * run.settings.reuse
+    tests += sum(2 * stage.rehearse + others for stage in run.plan)
     return run.settings.gates.false_alarm_rate / max(1, tests)
+
+
+def paired_steps(plan: Plan) -> int:
+    """How many steps have records that ran earlier at a smaller batch size."""
+    steps = [step for stage in plan for step in stage.steps]
+    return sum(
+        any(
+            old.batch_size < new.batch_size and old.first < new.last and new.first < old.last
+            for old in steps[:place]
+        )
+        for place, new in enumerate(steps)
+    )
 
 
 def no_drop(

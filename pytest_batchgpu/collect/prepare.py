@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pytest_batchgpu.checks.baseline import baseline_of, refuse_unless_comparable
+from pytest_batchgpu.checks.baseline import ALLOWANCES, baseline_of, refuse_unless_comparable
 from pytest_batchgpu.collect.crashes import check_job
 from pytest_batchgpu.collect.identity import fingerprint, questions_hash
 from pytest_batchgpu.errors import InputError
@@ -27,6 +27,7 @@ def prepare(
 ) -> tuple[Run, Workload]:
     check_stage_exists(settings, through)
     check_job(settings.job)
+    check_baseline_limits(settings)
     api_key(settings)
     workload = load_workload(settings)
     plan = make_plan(settings, len(workload), through)
@@ -58,6 +59,16 @@ def attach_real_input(run: Run, settings: Settings, prompter: Prompter) -> RealI
     real = read_real_input(str(settings.window.input), settings, prompter)
     run.real_input = Lengths.of(real.lengths, max(stage.batch_size for stage in run.plan))
     return real
+
+
+def check_baseline_limits(settings: Settings) -> None:
+    """A forgotten --gpu-baseline must not turn those limits off."""
+    asked = [name for name in ALLOWANCES if getattr(settings.gates, name) is not None]
+    if asked and settings.baseline is None:
+        raise InputError(
+            f"gates.{asked[0]} is set, but there is no baseline. Pass --gpu-baseline=DIR, or an"
+            " empty --gpu-baseline= to record the first one."
+        )
 
 
 def attach_baseline(run: Run, path: Path) -> None:

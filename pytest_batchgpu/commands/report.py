@@ -4,7 +4,11 @@ import argparse
 from pathlib import Path
 
 from pytest_batchgpu.checks.conclusion import judge_again
-from pytest_batchgpu.collect.prepare import attach_baseline, attach_real_input
+from pytest_batchgpu.collect.prepare import (
+    attach_baseline,
+    attach_real_input,
+    check_baseline_limits,
+)
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.report.document import build_report
@@ -33,6 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise InputError(
                 f"{key} changes what is measured, which takes a new run. Set limits only."
             )
+    check_baseline_limits(run.settings)
     if run.settings.baseline and run.settings.baseline != before.baseline:
         attach_baseline(run, Path(run.settings.baseline))
     real_input = run.settings.window and run.settings.window.input

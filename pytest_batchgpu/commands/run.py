@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def parse_until(text: str, now: datetime) -> datetime:
     """The next such time of day, a date and time, or a duration from now. Local unless it says."""
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, OverflowError):
         if ":" not in text:
             return now + timedelta(seconds=units.parse_duration(text))
     with contextlib.suppress(ValueError):

@@ -50,10 +50,11 @@ class Run(Struct, kw_only=True):
     stages: list[Stage] = []
     notes: list[str] = []
     user_gates: list[Verdict] = []
+    user_gates_asked: list[str] = []
     narrowed: bool = False
     """Some gates were left out, as by -k."""
     left_out: list[str] = []
-    """Which of the built-in ones, like "latency[stage2]"."""
+    """Which ones, like "latency[stage2]"."""
     failure: str | None = "The run did not finish."
     """What failed the run outside any gate. Only its orderly end clears this."""
 

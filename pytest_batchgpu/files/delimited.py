@@ -58,7 +58,10 @@ def _find_header(
     wanted = {column.lower() for column in columns}
     for number, line in enumerate(head, 1):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            cells = [
+                cell.strip()
+                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
             while cells and not cells[-1]:
                 cells.pop()
             names = Counter(cell.lower() for cell in cells)

@@ -38,6 +38,9 @@ class Tally:
         self._marks = dict.fromkeys(ids, 0)
         self._unexpected: dict[str, None] = {}
 
+    def __contains__(self, id_: str) -> bool:
+        return id_ in self._marks
+
     def add(self, id_: str, failed: bool, *, from_error_file: bool = False) -> None:
         mark = self._marks.get(id_)
         if mark is None:
@@ -78,7 +81,7 @@ def audit(
         if any(file.samefile(other) for other in [*inputs, *filter(None, [errors])]):
             continue  # An input beside its output must not pass for the answers to itself.
         twin = _transform_input(file, output, source, inputs)
-        if twin and next(OutputReader(id_field).read(file), None) is None:
+        if twin and not any(row.id in tally for row in OutputReader(id_field).read(file)):
             reader.torn += _match_by_position(file, inputs[twin], tally)
             continue
         tally.add_all(file, reader.read(file))

@@ -16,30 +16,34 @@ class Inspection(NamedTuple):
 
 
 def inspect_output(
-    output: Path, id_field: str | None, ids: Collection[str], answers: Mapping[str, set[str]]
+    output: Path,
+    id_field: str | None,
+    ids: Collection[str],
+    answers: Mapping[str, set[str]],
+    delivered: Collection[str],
 ) -> Inspection:
-    """Audit the output, and trace each saved answer to the record that the engine gave it for."""
+    """Audit the output, and trace each saved answer to the record that the engine gave it for.
+
+    A job may rework its answers. But for a record that was never ``delivered`` it has none.
+    """
     tally, reader = Tally(ids), OutputReader(id_field)
     every_answer = {text for texts in answers.values() for text in texts}
-    misfiled, untraced, matched = [], [], 0
+    misfiled, matched = [], 0
     for file in data_files(output):
-        results = list(reader.read(file))
-        for result in results:
-            texts = set(_texts(result.row, reader))
-            if result.failed or result.id not in answers:
-                if texts & every_answer and result.id in ids and not result.failed:
-                    misfiled.append(result.id)  # The engine was never asked this one.
-            elif texts & answers[result.id]:
+        results = []
+        for result in reader.read(file):
+            texts = (
+                set() if result.failed or result.id not in ids else set(_texts(result.row, reader))
+            )
+            if texts & answers.get(result.id, set()):
                 matched += 1
             elif texts & every_answer:
                 misfiled.append(result.id)
-            else:
-                untraced.append(result.id)
+            elif result.id in answers and result.id not in delivered:
+                result = result._replace(failed=True)
+            results.append(result)
         tally.add_all(file, results)
-    audit = tally.audit(reader)
-    if matched > len(untraced):  # The job saves answers word for word, and these are not answers.
-        audit.failed += [id_ for id_ in untraced if id_ not in audit.failed]
-    return Inspection(audit, misfiled, matched)
+    return Inspection(tally.audit(reader), misfiled, matched)
 
 
 def tear(output: Path) -> None:

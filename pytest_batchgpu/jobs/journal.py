@@ -6,6 +6,7 @@ Each row's ``id`` names the format and the input that it answers: ``batchgpu1_<d
 
 import contextlib
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.jobs.batchfile import BatchInput, Request
 
 _TAG = "batchgpu1"
+_ROW_START = b'{"id":"%s_' % _TAG.encode()
 TODO, DONE, FAILED = range(3)
 
 
@@ -101,15 +103,13 @@ class Journal:
             row = self._parse(line, number)
             position = self._batch.positions[row.custom_id] if row else 0
             if row is None or self.states[position] != TODO:
-                unwanted[number] = line[:16]
+                unwanted[number] = line[:64] + line[-1:]
             elif row.error and retry_failed:
-                unwanted[number], retried = b"{", retried + 1
+                unwanted[number], retried = _ROW_START, retried + 1
             else:
                 self._mark(position, FAILED if row.error else DONE)
                 self._size, last_kept = self._size + len(line), number + 1
-        if not self._size and any(
-            start.strip(b"\0\r\n ")[:1] not in b"{" for start in unwanted.values()
-        ):
+        if not self._size and not all(map(_could_be_ours, unwanted.values())):
             raise self._not_ours(0)
         self.dropped = len(unwanted) - retried
         if any(number < last_kept for number in unwanted):
@@ -122,11 +122,9 @@ class Journal:
         """None for a line that a crash tore. A whole line that is not ours is never dropped."""
         try:
             row = _decode(line)
-        except msgspec.ValidationError:
+        except (ValueError, RecursionError):
             if _is_json(line):
                 raise self._not_ours(number) from None
-            return None
-        except (ValueError, RecursionError):
             return None
         if not row.id.startswith(f"{_TAG}_"):
             raise self._not_ours(number)
@@ -195,9 +193,15 @@ def _sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
+def _could_be_ours(damaged: bytes) -> bool:
+    text = damaged.strip(b"\0\r\n ")
+    cut_short = text.startswith(b"{") and not damaged.endswith(b"\n")
+    return cut_short or text.startswith(_ROW_START) or _ROW_START.startswith(text)
+
+
 def _is_json(line: bytes) -> bool:
     try:
-        msgspec.json.decode(line)
+        json.loads(line)  # Unlike msgspec, it takes the NaN that other jobs write.
     except (ValueError, RecursionError):
         return False
     return True

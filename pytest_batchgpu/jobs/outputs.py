@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pytest_batchgpu.files.delimited import NoHeader
 from pytest_batchgpu.files.rows import SUFFIXES, Row, as_id, read_rows, suffix_of
+from pytest_batchgpu.jobs.answers import fault_in
 from pytest_batchgpu.workload.prompts import question_in
 
 ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
@@ -81,8 +82,6 @@ def _failed(row: Row) -> bool:
             return True
         case {"response": {"status_code": status}} if str(status) != "200":
             return True
-        case {"response": {"body": None}}:
-            return True
-        case {"response": {"body": {"error": inner}}}:
-            return bool(inner)
+        case {"response": {"body": body}}:
+            return fault_in(body, needs_choices=False) is not None
     return False

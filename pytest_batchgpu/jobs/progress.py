@@ -23,30 +23,40 @@ class Progress:
         """Cleared while a stop is due, so that the job gets no further than where it was placed."""
         self._records = records
         self._stop: Stop | None = None
-        self._begun = self._ended = 0
+        self._begun: set[str] = set()
+        self._ended: set[str] = set()
         self._since_last_stop: set[str] = set()
         self._before: dict[str, StopEvidence] = {}
 
     def arm(self, stop: Stop | None) -> None:
         self._stop, self.due = stop, False
-        self._begun = self._ended = 0
+        self._begun, self._ended = set(), set()
         self.moved_at, self.first_move_at = time.monotonic(), None
         self.flowing.set()
 
     def begin(self, record: str) -> None:
+        """Further calls for one record are no progress, or a job in a loop would never stall."""
+        if record in self._begun:
+            return
         self._move()
-        self._begun += 1
+        self._begun.add(record)
         self.again(record)
-        if self._stop and self._stop.moment in ("start", "during") and self._begun == self._stop.n:
+        if (
+            self._stop
+            and self._stop.moment in ("start", "during")
+            and len(self._begun) == self._stop.n
+        ):
             self.trip()
 
     def end(self, record: str) -> None:
+        if record in self._ended:
+            return
         self._move()
-        self._ended += 1
+        self._ended.add(record)
         self.finished.add(record)
         self._since_last_stop.add(record)
         match self._stop:
-            case Stop(moment="after", n=n) if self._ended == n:
+            case Stop(moment="after", n=n) if len(self._ended) == n:
                 self.trip()
             case Stop(moment="end") if len(self.finished) >= self._records:
                 self.trip()

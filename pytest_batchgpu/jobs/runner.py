@@ -7,14 +7,14 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from pytest_batchgpu import units
-from pytest_batchgpu.engines.protocol import CHAT, COMPLETIONS, Engine, Reply
+from pytest_batchgpu.engines.protocol import CHAT, COMPLETIONS, Body, Engine, Reply
 from pytest_batchgpu.engines.stream import error_message
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.jobs.answers import fault_in
 from pytest_batchgpu.jobs.batchfile import BatchInput, Request
 from pytest_batchgpu.jobs.journal import TODO, Journal
 from pytest_batchgpu.tasks import all_to_end, first_to_end
@@ -34,11 +34,6 @@ class Policy:
     grace_s: float = 20.0
     patience_s: float = 300.0
     """How long the engine may finish nothing before the job stops."""
-
-
-class _Answer(msgspec.Struct):
-    choices: list[dict[str, Any]] | None = None
-    error: Any = None
 
 
 class Runner:
@@ -81,7 +76,11 @@ class Runner:
                 raise EngineError(f"The server refused the key ({fault}). Export a valid one.")
             # While nothing else finishes either, the engine is down and no record is to blame.
             others_finish, done_before = self._journal.done > done_before, self._journal.done
-            strikes += reply.status not in _UNAVAILABLE or (others_finish and reply.status != 429)
+            if reply.status not in _UNAVAILABLE:
+                strikes += 1
+            elif reply.status != 429:
+                worn_out = attempt + 1 >= self._policy.attempts
+                strikes += others_finish or (worn_out and await self._answers_a_probe(request.path))
             if strikes >= self._policy.attempts or not _may_pass(reply.status):
                 body = self._redact(reply.body.decode(errors="replace")).encode()
                 self._journal.write(request, Reply(reply.status, body), fault)
@@ -91,6 +90,13 @@ class Runner:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), pause)
                 return
+
+    async def _answers_a_probe(self, path: str) -> bool:
+        """At the end of a batch, no other record is left to show whether the engine works."""
+        ask: Body = (
+            {"messages": [{"role": "user", "content": "Hi"}]} if path == CHAT else {"prompt": "Hi"}
+        )
+        return (await self._engine.relay(path, ask | {"max_tokens": 1})).status == 200
 
     async def _grace(self) -> None:
         await self._stopping.wait()
@@ -120,11 +126,8 @@ def _fault_in(reply: Reply, path: str) -> str | None:
     if reply.status != 200:
         return (f"HTTP {reply.status}: " if reply.status else "") + error_message(reply.body)
     try:
-        answer = msgspec.json.decode(reply.body.decode(), type=_Answer)
+        body = msgspec.json.decode(reply.body)
     except (ValueError, RecursionError):
-        return f"the response is not valid JSON: {error_message(reply.body)}"
-    if answer.error or (path in (CHAT, COMPLETIONS) and not answer.choices):
-        return f"the response holds no answer: {error_message(reply.body)}"
-    if any(choice.get("finish_reason") in ("abort", "error") for choice in answer.choices or ()):
-        return "the server aborted the request"
-    return None
+        body = None
+    fault = fault_in(body, needs_choices=path in (CHAT, COMPLETIONS))
+    return fault and f"{fault}: {error_message(reply.body)}"

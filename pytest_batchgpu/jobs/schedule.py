@@ -16,7 +16,7 @@ class Stop(NamedTuple):
     kind: Kind
     moment: Moment
     n: int = 1
-    """For "after" and "during": the Nth response or request since the stop before."""
+    """For "after" and "during": the Nth record since the stop before."""
     torn: bool = False
 
     def __str__(self) -> str:

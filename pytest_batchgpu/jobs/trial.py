@@ -195,7 +195,7 @@ class TrialRun:
         job, proxy = self._job, self._job.proxy
         answers = proxy.answers if proxy else {}
         audit, misfiled, matched = inspect_output(
-            self._output, self._id_field, set(job.ids), answers
+            self._output, self._id_field, set(job.ids), answers, self._progress.finished
         )
         if audit.ignored and len(audit.missing) == len(job.ids):
             failure = failure or "No row of its output has a custom_id or id. Set job.id_field."

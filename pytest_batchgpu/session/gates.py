@@ -1,11 +1,12 @@
 """Makes one pytest item of every gate and stage, and keeps what each of them decided."""
 
 from collections.abc import Callable, Generator
+from pathlib import Path
 from typing import Literal
 
 import pytest
 
-from pytest_batchgpu.checks.conclusion import not_reached
+from pytest_batchgpu.checks.conclusion import label, not_reached
 from pytest_batchgpu.checks.schedule import GATES, gates_of
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -54,8 +55,19 @@ class GateItems:
         return made
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None]:
         """Sort after any plugin that shuffles: each stage builds on the one before."""
+        for file in self._run.settings.gate_files if not session.testsfailed else ():
+            where = Path(file).resolve()
+            if not any(
+                stage_of(item) and item.path.resolve().is_relative_to(where) for item in items
+            ):
+                raise pytest.UsageError(
+                    f"gate_files names {file}, which gave no gate. Check that it is not skipped,"
+                    " and that its tests are marked gpu_gate."
+                )
         gates = sum(map(bool, map(stage_of, items)))
         yield
         order = {name: place for place, name in enumerate(GATES)}
@@ -66,6 +78,8 @@ class GateItems:
 
         items.sort(key=place)
         self._selected = [item for item in items if stage_of(item)]
+        own = [item for item in self._selected if not is_built_in(item)]
+        self._run.user_gates_asked = [label(name_of(item), stage_of(item)) for item in own]
         self._run.narrowed |= len(self._selected) < gates
 
     @pytest.hookimpl(tryfirst=True)

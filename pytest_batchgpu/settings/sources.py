@@ -123,7 +123,7 @@ def _anchor(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key in _PATHS + _NAMES_OR_PATHS:
         parent, _, name = key.rpartition(".")
         node = table.get(parent) if parent else table
-        if isinstance(node, dict) and isinstance(value := node.get(name), str):
+        if isinstance(node, dict) and isinstance(value := node.get(name), str) and value:
             path = folder / Path(value).expanduser()
             is_a_name = value in ("gsm8k", "practice") or (key == "model" and "url" in table)
             if key in _PATHS or (path.exists() and not is_a_name):

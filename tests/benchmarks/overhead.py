@@ -18,5 +18,8 @@ with scratch_project() as project:
         return time.perf_counter() - began
 
     pairs = [(seconds(), seconds("-p", "batchgpu")) for _ in range(30)]
-    without, added = statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs)
+    without, added = (
+        statistics.median(a for a, _ in pairs),
+        statistics.median(b - a for a, b in pairs),
+    )
     print(f"It adds {1000 * added:.0f} ms to a run of {1000 * without:.0f} ms.")

@@ -92,7 +92,7 @@ def test_sagemaker_results_are_matched_by_position(project, audit):
         project.write(f"source/{name}", [{"inputs": "one"}, {"inputs": "two"}])
     project.write("source/d.csv", "1,2\n3,4\n")
     project.write("result/a.jsonl.out", '[{"generated_text": "1"}]\n[{"generated_text": "2"}]\n')
-    project.write("result/b.jsonl.out", [{"generated_text": "1"}])
+    project.write("result/b.jsonl.out", [{"id": "chatcmpl-1", "choices": [{"text": "1"}]}])
     project.write("result/d.csv.out", "0.3\n0.7\n0.9\n")
     assert audit("result", source="source") == {
         "missing": ["b.jsonl:1", "c.jsonl:0", "c.jsonl:1"],
@@ -106,6 +106,20 @@ def test_rows_without_an_answer_have_failed(project, audit):
         {"id": "r1", "answer": ""},
         {"id": "r2", "answer": None},
         {"id": "r3", "answer": 0},
+    ]
+    assert audit(project.write("out.jsonl", rows)) == {"failed": ["r0", "r1", "r2"]}
+
+
+def test_a_success_without_an_answer_has_failed(project, audit):
+    choices = [
+        [],
+        [{"finish_reason": "abort"}],
+        [{"message": {"content": ""}}],
+        [{"message": {"content": None, "tool_calls": [{}]}}],
+    ]
+    rows = [
+        {"custom_id": f"r{n}", "response": {"body": {"choices": each}}}
+        for n, each in enumerate(choices)
     ]
     assert audit(project.write("out.jsonl", rows)) == {"failed": ["r0", "r1", "r2"]}
 

@@ -114,6 +114,15 @@ def test_a_lasting_failure_is_recorded_once_and_a_flag_retries_it(
     assert_each_answered_once(output, 40)
 
 
+def test_a_last_record_that_always_times_out_fails_for_good(project, serve, job):
+    server = serve(fail_containing="has 0 pens", fail_status=504)
+    project.batchgpu(*job(server, count=1), "--attempts=2").expect(1, "1 failed, 0 left")
+
+
+def test_an_empty_answer_is_not_finished_work(project, serve, job):
+    project.batchgpu(*job(serve(answer=""), count=2), "--attempts=1").expect(1, "0 done, 2 failed")
+
+
 def test_a_second_writer_is_refused(project, serve, job):
     server = serve(stall_after=2)
     first = project.start("batchgpu", *job(server))
@@ -136,7 +145,14 @@ def test_a_changed_input_is_refused_but_a_resaved_one_is_not(project, serve, job
 
 @pytest.mark.parametrize(
     "content",
-    ["my notes", '{"custom_id": "r1", "answer": 3}\n', "id,answer\nr1,3\n", '{\n "a": 1\n}\n'],
+    [
+        "my notes",
+        '{"id": 1, "score": NaN}\n',
+        "{broken\n",
+        '{"custom_id": "r1", "answer": 3}\n',
+        "id,answer\nr1,3\n",
+        '{\n "a": 1\n}\n',
+    ],
 )
 def test_a_file_that_is_not_ours_is_left_alone(project, serve, job, output, content):
     output.write_text(content)

@@ -49,7 +49,7 @@ def test_a_full_report_draws_every_chart_and_shows_exact_values(project, nvml, v
         "gates": {"max_throughput_drop": 1, "max_latency_rise": 1000},
         "job": {"schedules": 1},
     }
-    project.gate(out="old", **settings).expect(0)
+    project.gate(out="old", baseline="", **settings).expect(0)
     window = {"duration": "1h", "records": 1000, "price_per_hour": 2}
     run = project.gate("--gpu-reuse", baseline="old", window=window, **settings).expect(0)
 

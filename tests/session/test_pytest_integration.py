@@ -109,6 +109,17 @@ def test_a_users_test_joins_each_stage_as_a_gate(project, serve, route):
     project.batchgpu("report", "run").expect(1, "small_batches")
 
 
+def test_a_users_gate_that_never_ran_is_not_forgotten(project, serve):
+    project.write("my_gates.py", USER_GATE)
+    settings = {"url": serve().url, "gate_files": ["my_gates.py"], "gates": {"max_p99": "1ms"}}
+    project.gate("-x", "--gpu-stage=1", **settings).expect(1)
+    project.batchgpu("report", "run", "--set=gates.max_p99=1m").expect(
+        0, "PARTIAL", "small_batches"
+    )
+    project.write("my_gates.py", "import pytest\npytest.importorskip('missing')\n" + USER_GATE)
+    project.gate(**settings).expect(4, "gave no gate")
+
+
 def test_a_users_gate_is_skipped_outside_a_staged_run(project):
     project.write("test_gates.py", USER_GATE)
     project.pytest("-rs").expect(0, "pass --gpu-stage")

@@ -23,7 +23,7 @@ NO_TIMING = {"max_throughput_drop": 1, "max_latency_rise": 1000}
 )
 def test_real_pairs_of_runs(project, replay, old, new, status):
     limits = {"gates": NO_TIMING | {"max_p99": "1m"}}
-    project.gate(out="old", **replay(old)[1] | WHOLE_SET | limits).expect(0)
+    project.gate(out="old", baseline="", **replay(old)[1] | WHOLE_SET | limits).expect(0)
     committed = shutil.copy(project.path / "old" / "baseline.json", project.path)
     run = project.gate(baseline=committed, **replay(new)[1] | WHOLE_SET | limits).expect(status)
     assert run.failed == ({("baseline", 1)} if status else set())
@@ -34,7 +34,9 @@ def test_real_pairs_of_runs(project, replay, old, new, status):
 def test_a_trend_names_the_first_run_that_regressed_and_what_changed(project, serve):
     for name, wrong in (("v1", 0.3), ("v2", 0.0), ("v3", 0.3), ("v4", 0.6)):
         server = serve(wrong_share=wrong, models=[name])
-        project.gate(out=name, url=server.url, stage=stages((200, 50)), gates=NO_TIMING).expect(0)
+        project.gate(
+            out=name, baseline="", url=server.url, stage=stages((200, 50)), gates=NO_TIMING
+        ).expect(0)
     project.batchgpu("compare", "v1", "v2").expect(0, "model: v1 -> v2")
     run = project.batchgpu("compare", "v1", "v2", "v3", "v4")
     run.expect(1, "The first run that regressed is v3")
@@ -58,8 +60,9 @@ def test_what_makes_pairing_meaningless_is_refused_by_name(project, serve):
 
 
 def test_a_run_that_stopped_early_does_not_pass_for_having_less_to_compare(project, serve):
-    project.gate(out="old", url=serve().url, gates=NO_TIMING).expect(0)
-    project.gate(url=serve().url, gates=NO_TIMING | {"max_p99": "1ms"}).expect(1)
+    project.gate(out="old", url=serve().url, gates=NO_TIMING).expect(4, "there is no baseline")
+    project.gate("--gpu-baseline=", out="old", url=serve().url, gates=NO_TIMING).expect(0)
+    project.gate("--gpu-baseline=", url=serve().url, gates=NO_TIMING | {"max_p99": "1ms"}).expect(1)
     project.batchgpu("compare", "old", "run").expect(1, "failed before it reached this stage")
 
 

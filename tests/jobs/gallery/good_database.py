@@ -1,4 +1,4 @@
-"""Correct: results live in SQLite, and the output is a CSV export at the end."""
+"""Correct: results, some of them edited, live in SQLite until a CSV export at the end."""
 
 import csv
 import sqlite3
@@ -11,6 +11,9 @@ database.execute("CREATE TABLE IF NOT EXISTS results (id TEXT PRIMARY KEY, answe
 done = {id_ for (id_,) in database.execute("SELECT id FROM results")}
 for request in REQUESTS:
     if request["custom_id"] not in done:
-        database.execute("INSERT INTO results VALUES (?, ?)", (request["custom_id"], ask(request)))
+        database.execute(
+            "INSERT INTO results VALUES (?, ?)",
+            (request["custom_id"], ask(request).replace("Ada", "ADA")),
+        )
 with OUTPUT.open("w", newline="") as file:
     csv.writer(file).writerows([("id", "answer"), *database.execute("SELECT * FROM results")])
