@@ -1,5 +1,6 @@
 """The ``openai`` engine: a running OpenAI-compatible server."""
 
+import asyncio
 import email.utils
 import secrets
 import time
@@ -32,6 +33,7 @@ class OpenAIEngine:
         self._endpoint = endpoint
         self._client = Client(endpoint)
         self._session: aiohttp.ClientSession | None = None
+        self._decoding = asyncio.Lock()
         self._fields: Body = {}
         self._is_vllm = self._has_gauges = False
 
@@ -83,7 +85,10 @@ class OpenAIEngine:
             on_data=self._advance,
         )
         if response.status in (0, 200):
-            result = stream.decode(response.pieces, response.stamps, started)
+            # Streams often end in a burst. Decoding one at a time lets reads be stamped between.
+            async with self._decoding:
+                await asyncio.sleep(0)
+                result = stream.decode(response.pieces, response.stamps, started)
             result.error = response.failure or result.error
         else:
             message = stream.error_message(response.body)

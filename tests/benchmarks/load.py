@@ -136,8 +136,9 @@ def measure(client, url, count, *more, **options):
         threading.Thread(target=watch, args=[psutil.Process(process.pid)]).start()
         try:
             cost = cost_of(process)
-        except AssertionError:
-            sys.exit((project.path / "log").read_text()[-3000:])
+        except AssertionError as error:
+            error.add_note((project.path / "log").read_text()[-3000:])
+            raise
         with urllib.request.urlopen(f"{url}/truth") as response:
             truth = json.load(response)
         cost = cost._replace(

@@ -54,6 +54,9 @@ class Connection(asyncio.Protocol):
         self.url = url
 
     def on_message_complete(self):
+        if self.url not in (b"/v1/chat/completions", b"/v1/models", b"/health", b"/truth"):
+            self.transport.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+            return
         if not self.url.endswith(b"/chat/completions"):
             body = json.dumps(
                 truth if self.url == b"/truth" else {"data": [{"id": MODEL, "root": MODEL}]}
