@@ -1,14 +1,9 @@
-"""The options and markers. A run that uses none of them imports nothing more of this package."""
+"""The options and markers. A run that uses none of them imports no dependency of ours."""
 
 import pytest
 
-pytest_plugins = [
-    "pytest_batchgpu.fixtures.crash",
-    "pytest_batchgpu.fixtures.data",
-    "pytest_batchgpu.fixtures.engines",
-    "pytest_batchgpu.fixtures.gates",
-    "pytest_batchgpu.fixtures.gpu",
-]
+from pytest_batchgpu.fixtures import crash, data, engines, gates, gpu
+
 _ENGINE_FIXTURES = {"warm_engine", "fresh_engine", "engine_factory"}
 
 
@@ -39,6 +34,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "gpu_engine(**settings): the model, engine_args or other settings for this test"
     )
+    # Not through pytest_plugins, which scans the installed packages once for each name.
+    for fixtures in (crash, data, engines, gates, gpu):
+        config.pluginmanager.register(fixtures)
     if config.option.help:
         return
     if config.option.gpu_stage is not None or config.option.gpu_demo:

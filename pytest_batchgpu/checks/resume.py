@@ -18,7 +18,7 @@ def resume(stage: StageEvidence) -> Verdict:
     evidence = stage.saved.resume
     if evidence is None or not evidence.trials:
         raise stage.lacks("stopping and resuming a job")
-    repeat = f"pytest --gpu-stage={stage.number} --gpu-set"
+    repeat = shlex.join(["pytest", *stage.run.arguments, "--gpu-set"])
     return judge_trials(evidence, stage.run.settings.job.max_redone, repeat)
 
 

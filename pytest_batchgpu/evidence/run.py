@@ -41,6 +41,8 @@ class Run(Struct, kw_only=True):
     """For each stage's number of records, a hash of them."""
     fingerprint: Fingerprint
     demo: bool = False
+    arguments: list[str] = []
+    """pytest's, for printing a command that repeats a failure."""
     start_s: float | None = None
     """How long the engine took to start. None for a server that was already running."""
     context_limit: int | None = None

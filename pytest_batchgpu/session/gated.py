@@ -62,7 +62,7 @@ class GatedRun:
         self.run.narrowed = bool(
             config.getoption("lf", False) or config.getoption("stepwise", False)
         )
-        self.run.notes = state.notes
+        self.run.notes, self.run.arguments = state.notes, state.arguments
         self.items = GateItems(self.run, Redactor(state.settings))
         self._open: tuple[RunWriter, StageCollector] | None = None
         self._cleanup = ExitStack()

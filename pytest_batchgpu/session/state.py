@@ -57,6 +57,16 @@ class State:
     def rig(self) -> Rig | None:
         return self._rig
 
+    @property
+    def arguments(self) -> list[str]:
+        """Enough to run this again, but not into the same folder."""
+        given = [
+            a
+            for a in map(str, self._config.invocation_params.args)
+            if not a.startswith("--gpu-out=")
+        ]
+        return Redactor(self.settings).arguments(given)
+
     def open_rig(self, logs: Path) -> Rig:
         self._cleanup.enter_context(_sigterm_as_interrupt())
         self._rig = Rig(self.settings, self.nvml, logs, self.note)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -53,6 +53,9 @@ class Redactor:
         for key in table.keys() & {"url", "engine_command", "engine_args", "job", "sampling"}:
             table[key] = self._walk(key, table[key])
         return msgspec.convert(table, Settings)
+
+    def arguments(self, arguments: Iterable[str]) -> list[str]:
+        return [self._walk("", argument) for argument in arguments]
 
     def _walk(self, name: str, value: Any) -> Any:
         if isinstance(value, dict):

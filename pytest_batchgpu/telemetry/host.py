@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-_SURVEY_SHARE = 0.002
+_SURVEY_SHARE = 0.001
 """Finding processes and files is slow, so it gets this share of a core and no more."""
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")

@@ -9,6 +9,7 @@ from tests.benchmarks.common import scratch_project
 
 with scratch_project() as project:
     project.write("test_it.py", "def test_it():\n    pass\n")
+    project.write("empty.py", "")  # Naming any plugin makes pytest scan the installed packages.
     project.env.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def seconds(*plugin):
@@ -17,7 +18,7 @@ with scratch_project() as project:
         subprocess.run(command, cwd=project.path, env=project.env, check=True, capture_output=True)
         return time.perf_counter() - began
 
-    pairs = [(seconds(), seconds("-p", "batchgpu")) for _ in range(30)]
+    pairs = [(seconds("-p", "empty"), seconds("-p", "batchgpu")) for _ in range(30)]
     without, added = (
         statistics.median(a for a, _ in pairs),
         statistics.median(b - a for a, b in pairs),

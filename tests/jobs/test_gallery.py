@@ -76,7 +76,7 @@ def test_a_correct_job_passes_twenty_schedules_for_one_pass_of_the_engine(resume
 
 def test_a_failure_is_shrunk_and_its_printed_command_repeats_it(resume):
     message = resume(command("appends_from_the_top")).gate("resume")["message"]
-    assert "Repeat it: pytest --gpu-stage=1 --gpu-set job.schedule=kill@after:1" in message
+    assert message.endswith(" --gpu-stage=1 -k resume --gpu-set job.schedule=kill@after:1")
     again = resume(command("appends_from_the_top"), "--gpu-set", message.split()[-1])
     again.expect(1, "1 record duplicated", "32 calls, of which 2 were repeats")
 
@@ -135,5 +135,5 @@ def test_the_fixture_offers_the_same_to_a_users_test(project, serve):
         f"    crash_audit({command('checkpoints_first')}, records=10)\n",
     )
     project.pytest().expect(
-        1, "1 failed, 1 passed", "missing", "pytest test_jobs.py::test_bad --gpu-set"
+        1, "1 failed, 1 passed", "missing", "-k test_bad --gpu-set job.schedule="
     )
