@@ -68,15 +68,11 @@ class ServerEngine(OpenAIEngine):
         child = self._child
         if child is None:
             return
-        if child.status is None and await self._port_is_closed():
-            # Its port closes first, and the rest of its tree can take a moment to end.
+        if child.status is None and (await self.get("/v1/models")).status == 0:
+            # It stops answering first, and the rest of its tree can take a moment to end.
             await child.wait(GRACE_S + 1)
         if child.status is not None:
             raise EngineError(f"The engine died: it {child.how_it_ended()}.{child.log_tail()}")
-
-    async def _port_is_closed(self) -> bool:
-        await self.get("/v1/models")
-        return self._client.refused
 
     def log_tail(self) -> str:
         return self._child.log_tail() if self._child else ""

@@ -1,5 +1,6 @@
 """Starts and stops a session's engines, so that the warm one never shares a GPU with another."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -46,7 +47,7 @@ class Rig:
     def warm(self, settings: Settings) -> EngineHandle:
         """The engine that tests share. Started again if it died, or has other settings."""
         settings = resolve(settings, self.nvml.info)
-        if self._warm and not (self._warm.settings == settings and self._warm.alive):
+        if self._warm and not (self._warm.settings == settings and _answers(self._warm)):
             self.park()
         if self._warm is None:
             if self._failed_start and self._failed_start[0] == settings:
@@ -142,3 +143,12 @@ class Rig:
             claim, self._claim = self._claim, None
             if leak := claim.release():
                 self.leaks.append(leak)
+
+
+def _answers(engine: EngineHandle) -> bool:
+    """A worker that was killed a moment ago still looks alive, until it is asked something."""
+    with contextlib.suppress(EngineError):
+        if engine.alive:
+            engine.reset_cache()
+            return True
+    return False
