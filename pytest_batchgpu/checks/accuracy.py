@@ -3,10 +3,10 @@
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import all_of, decide, each_step, failed, gate, skipped, within
 from pytest_batchgpu.checks.pairs import describe, no_drop_between, pair_up, paired_steps
-from pytest_batchgpu.checks.stats import wilson
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.stats import wilson
 
 DEFAULT_FLOOR = 0.1
 """Only a broken engine misses this."""

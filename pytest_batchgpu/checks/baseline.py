@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import Show, all_of, decide, gate, skipped
 from pytest_batchgpu.checks.pairs import alpha_of, describe, measure_of, no_drop
-from pytest_batchgpu.checks.stats import percentile, percentile_floor
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage, TrendPoint
 from pytest_batchgpu.evidence.run import FORMAT, NoEvidence, Run, StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.settings.schema import Gates
+from pytest_batchgpu.stats import percentile, percentile_floor
 
 Shape = tuple[int, int, str]
 """A stage's records, batch size, and the hash of its questions."""

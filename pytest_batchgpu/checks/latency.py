@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import all_of, decide, each_step, failed, gate, within
-from pytest_batchgpu.checks.stats import percentile
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.settings.schema import Gates
+from pytest_batchgpu.stats import percentile
 from pytest_batchgpu.text import one_line
 
 DEFAULT_TAIL_RATIO = 10.0

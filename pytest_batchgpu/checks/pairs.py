@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import decide
-from pytest_batchgpu.checks.stats import detectable_drop, mcnemar
 from pytest_batchgpu.evidence.run import Run, StageEvidence
 from pytest_batchgpu.evidence.steps import RAMP_STEPS, Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan import Plan
+from pytest_batchgpu.stats import detectable_drop, mcnemar
 from pytest_batchgpu.text import one_line
 
 _EXAMPLES = 5

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import all_of, decide, failed, gate, within
 from pytest_batchgpu.checks.pairs import alpha_of
-from pytest_batchgpu.checks.stats import fisher, percentile_floor
 from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.samples import Replica
 from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.stats import fisher, percentile_floor
 
 NOTICEABLY_SLOWER = 1.5
 

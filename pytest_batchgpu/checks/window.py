@@ -21,6 +21,7 @@ from pytest_batchgpu.settings.window import (
     night_of,
     shortest_night,
 )
+from pytest_batchgpu.stats import percentile
 
 if TYPE_CHECKING:
     from pytest_batchgpu.forecast.simulation import JobModel
@@ -86,7 +87,6 @@ def _forecast(stage: StageEvidence) -> tuple[Window, Night, JobModel, Forecast]:
 def _too_slow(
     stage: StageEvidence, settings: Window, night: Night, job: JobModel, found: Forecast
 ) -> Iterator[str]:
-    from pytest_batchgpu.forecast.model import percentile
     from pytest_batchgpu.forecast.simulation import simulate
 
     acceptable, over_s = (

@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from pytest_batchgpu.checks.stats import percentile
 from pytest_batchgpu.engines.protocol import Body, Gauges
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.run import Run, Stage
@@ -17,6 +16,7 @@ from pytest_batchgpu.evidence.writer import RunWriter
 from pytest_batchgpu.load.feed import Observed, Pace, Result
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.stats import percentile
 from pytest_batchgpu.telemetry.sampler import GpuSampler
 from pytest_batchgpu.workload.prompts import prompt_length
 from pytest_batchgpu.workload.record import Record

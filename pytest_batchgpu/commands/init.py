@@ -11,11 +11,11 @@ import msgspec
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.baseline import baseline_of
-from pytest_batchgpu.checks.stats import percentile, wilson
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.evidence.run import Run, StageEvidence
 from pytest_batchgpu.settings.schema import DEFAULT_STAGES
+from pytest_batchgpu.stats import percentile, wilson
 from pytest_batchgpu.text import inert
 
 _NO_ENGINE = """\

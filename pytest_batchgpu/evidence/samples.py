@@ -67,6 +67,23 @@ class Sample(Struct, kw_only=True, omit_defaults=True):
         return max(known) if known and len(known) == len(self.gpus) else None
 
 
+class Thinned:
+    """An even choice of at most ``limit`` samples, however many are added."""
+
+    def __init__(self, limit: int) -> None:
+        self.kept: list[Sample] = []
+        self.seen = 0
+        self._limit, self._stride = limit, 1
+
+    def add(self, sample: Sample) -> None:
+        if self.seen % self._stride == 0:
+            self.kept.append(sample)
+            if len(self.kept) > self._limit:
+                del self.kept[1::2]
+                self._stride *= 2
+        self.seen += 1
+
+
 class Usage(Struct, kw_only=True):
     """A summary of samples. Means and shares are weighted by time."""
 

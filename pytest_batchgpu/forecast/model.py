@@ -14,6 +14,7 @@ from pytest_batchgpu.forecast.pace import Floats, measure_pace
 from pytest_batchgpu.forecast.simulation import JobModel, simulate
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.window import Night
+from pytest_batchgpu.stats import percentile
 
 _SLOWER = 1.2
 """Below this, a job's pace cannot be told from the stage's by one short trial."""
@@ -105,10 +106,6 @@ def forecast(
         spent_s=nights.spent_s | {"handing back": window.handback},
         cost=_costs(stage, window, job),
     )
-
-
-def percentile(values: Floats, percent: float) -> float:
-    return float(np.percentile(values, percent, method="inverted_cdf"))
 
 
 def _most_records(job: JobModel) -> int:

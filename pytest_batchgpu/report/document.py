@@ -9,7 +9,6 @@ from pytest_batchgpu.checks.conclusion import Conclusion, conclude
 from pytest_batchgpu.checks.pairs import pair_up
 from pytest_batchgpu.checks.reuse import MODES, Mode, mode_of
 from pytest_batchgpu.checks.schedule import GATES, window_stage
-from pytest_batchgpu.checks.stats import percentile, wilson
 from pytest_batchgpu.checks.window import forecast_of
 from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
@@ -19,6 +18,7 @@ from pytest_batchgpu.evidence.samples import Replica, Usage
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.trials import Resume
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.stats import percentile, wilson
 
 _STILL_GROWING = 1.1
 """A larger batch has to be this much faster to count as a gain."""

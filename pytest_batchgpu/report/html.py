@@ -1,7 +1,6 @@
 """report.html: one file that needs no network."""
 
 import importlib.resources
-from collections.abc import Iterable
 from pathlib import Path
 
 import jinja2
@@ -10,7 +9,7 @@ import msgspec
 from pytest_batchgpu.checks.baseline import baseline_of
 from pytest_batchgpu.evidence.reader import read_samples
 from pytest_batchgpu.evidence.run import Run, StageEvidence
-from pytest_batchgpu.evidence.samples import Sample
+from pytest_batchgpu.evidence.samples import Thinned
 from pytest_batchgpu.report import charts
 from pytest_batchgpu.report.changes import changed_answers
 from pytest_batchgpu.report.document import Report
@@ -22,7 +21,10 @@ _PLOTLY = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
 
 
 def render_html(folder: Path, run: Run, report: Report) -> str:
-    samples, last = _thinned(read_samples(folder)), StageEvidence(run, run.through)
+    thinned = Thinned(2 * charts.MAX_POINTS)
+    for sample in read_samples(folder):
+        thinned.add(sample)
+    samples, last = thinned.kept, StageEvidence(run, run.through)
     study_steps = [last.step(name) for name in report.reuse]
     history = baseline_of(run).trend
     sections = {
@@ -52,16 +54,3 @@ def render_html(folder: Path, run: Run, report: Report) -> str:
         plotly=_PLOTLY.read_text("utf-8"),
         script=(_PAGE / "report.js").read_text("utf-8"),
     )
-
-
-def _thinned(samples: Iterable[Sample]) -> list[Sample]:
-    """An even choice of samples, however long the run was."""
-    kept: list[Sample] = []
-    stride = 1
-    for number, sample in enumerate(samples):
-        if number % stride == 0:
-            kept.append(sample)
-        if len(kept) > 2 * charts.MAX_POINTS:
-            del kept[1::2]
-            stride *= 2
-    return kept

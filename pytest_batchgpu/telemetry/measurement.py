@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from pytest_batchgpu.evidence.samples import COMPUTING_ABOVE, Sample, Usage
+from pytest_batchgpu.evidence.samples import COMPUTING_ABOVE, Sample, Thinned, Usage
 
 MAX_KEPT = 20_000
 _LEAST_COVERAGE = 0.9
@@ -32,10 +32,10 @@ class Measurement:
     """The samples of a stretch of time, and their summary."""
 
     def __init__(self) -> None:
-        self.samples: list[Sample] = []
+        self._thinned = Thinned(MAX_KEPT)
+        self.samples = self._thinned.kept
         """Thinned evenly past 20,000. The summary still counts every one."""
         self._series: defaultdict[str, _Series] = defaultdict(_Series)
-        self._count, self._stride = 0, 1
         self._seconds = 0.0
         self._previous: Sample | None = None
 
@@ -46,12 +46,7 @@ class Measurement:
         for name, value in _figures(sample).items():
             if value is not None:
                 self._series[name].add(value, seconds)
-        if self._count % self._stride == 0:
-            self.samples.append(sample)
-            if len(self.samples) > MAX_KEPT:
-                del self.samples[1::2]
-                self._stride *= 2
-        self._count += 1
+        self._thinned.add(sample)
 
     @property
     def summary(self) -> Usage:
@@ -72,7 +67,7 @@ class Measurement:
         cpu_s = growth("cpu")
         return Usage(
             duration_s=self._seconds,
-            samples=self._count,
+            samples=self._thinned.seen,
             mean_utilization=mean("utilization"),
             computing_share=mean("computing"),
             idle_share=mean("idle"),

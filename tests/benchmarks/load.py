@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_batchgpu.checks.stats import percentile
+from pytest_batchgpu.stats import percentile
 from tests.benchmarks.common import cost_of, scratch_project, show, vllm_python
 from tests.support import MODEL, stages
 

@@ -13,7 +13,7 @@ POWER = 0.8
 def percentile(values: Iterable[float], percent: float) -> float:
     """By nearest rank, so the result is a real value, and an infinite one stays infinite."""
     ordered = sorted(values)
-    return ordered[max(0, math.ceil(len(ordered) * percent / 100 - 1e-9) - 1)]
+    return float(ordered[max(0, math.ceil(len(ordered) * percent / 100 - 1e-9) - 1)])
 
 
 def percentile_floor(values: Sequence[float], percent: float, risk: float = 0.01) -> float:

@@ -6,7 +6,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_batchgpu.checks import stats
+from pytest_batchgpu import stats
 
 
 @given(st.integers(0, 3000), st.integers(1, 3000))
