@@ -44,7 +44,8 @@ def at_least(k: int, n: int, p: float) -> float:
         return float(k <= 0 or (k <= n and p >= 1))
     if k <= n * p:  # Always sum the short tail, whose terms shrink.
         return 1 - at_least(n - k + 1, n, 1 - p)
-    total, term = 0.0, _exactly(k, n, p)
+    total = 0.0
+    term = _exactly(k, n, p)
     while k <= n and term > total * 1e-17:
         total += term
         term *= (n - k) / (k + 1) * p / (1 - p)
@@ -58,7 +59,8 @@ def detectable_drop(pairs: int, gained: int, alpha: float) -> float | None:
 
     Harmless flips go both ways alike, so the answers that were ``gained`` measure their rate.
     """
-    noise, reach = gained / pairs, math.ceil(5 * math.sqrt(gained))
+    noise = gained / pairs
+    reach = math.ceil(5 * math.sqrt(gained))
     cases, needed = [], 0
     for gains in range(max(0, gained - reach), min(pairs, gained + reach) + 1):
         needed = max(needed, gains)
@@ -81,7 +83,8 @@ def _exactly(k: int, n: int, p: float) -> float:
 
 def fisher(good: int, total: int, others_good: int, others_total: int) -> float:
     """The exact one-sided chance that a group gets so few of the good answers by luck."""
-    all_good, everything = good + others_good, total + others_total
+    all_good = good + others_good
+    everything = total + others_total
     return sum(
         math.exp(
             _ways(all_good, k) + _ways(everything - all_good, total - k) - _ways(everything, total)

@@ -37,7 +37,8 @@ def accuracy_drop(stage: StageEvidence) -> Verdict:
 def _above_floor(stage: StageEvidence, step: Step) -> Verdict:
     floor = DEFAULT_FLOOR if stage.gates.min_accuracy is None else stage.gates.min_accuracy
     total, correct = len(step.ids), len({o.id for o in step.outcomes if o.correct})
-    measured, (low, high) = correct / total, wilson(correct, total)
+    measured = correct / total
+    (low, high) = wilson(correct, total)
     final = step.name == "main" and stage.number == len(stage.run.plan)
     strict = final or (total >= ENOUGH_RECORDS and step.name != "reference")
     ok = (measured if strict else high) >= floor
@@ -62,7 +63,8 @@ def _above_floor(stage: StageEvidence, step: Step) -> Verdict:
 
 
 def _holds(stage: StageEvidence, step: Step) -> Verdict:
-    pairs, least_identical = pair_up(stage, step), stage.gates.min_identical
+    pairs = pair_up(stage, step)
+    least_identical = stage.gates.min_identical
     if not pairs:
         never = not paired_steps(stage.run.plan[: stage.run.through])
         if least_identical is not None and never:

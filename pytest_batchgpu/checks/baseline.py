@@ -32,7 +32,8 @@ def baseline(stage: StageEvidence) -> Verdict:
     old, main = stage.run.baseline, stage.main
     if old is None:
         raise NoEvidence("No evidence: the run has no baseline.")
-    new, now = baseline_of(stage.run), summary_of(stage)
+    new = baseline_of(stage.run)
+    now = summary_of(stage)
     before = counterpart(old, now)
     if before is None:
         return skipped(
@@ -163,7 +164,8 @@ def summary_of(stage: StageEvidence) -> BaselineStage:
 
 def _costs(before: BaselineStage, now: BaselineStage, gates: Gates) -> Iterator[Verdict]:
     limit, noise = _allowance("max_throughput_drop", gates)
-    was, rate = before.answered / before.elapsed_s, now.answered / now.elapsed_s
+    was = before.answered / before.elapsed_s
+    rate = now.answered / now.elapsed_s
     ok = now.answered / max(now.elapsed_s - noise, 1e-9) >= was * (1 - limit)
     message = (
         f"Throughput went from {units.number(was)} to {units.number(rate)} records a second;"

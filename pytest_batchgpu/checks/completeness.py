@@ -23,7 +23,8 @@ def records(stage: StageEvidence) -> Verdict:
 
 
 def error_rate(step: Step, limit: float) -> Verdict:
-    failures, total = step.failed, len(step.outcomes)
+    failures = step.failed
+    total = len(step.outcomes)
     if not total:
         return failed("No request has a result.")
     rate = len(failures) / total
@@ -42,7 +43,8 @@ def error_rate(step: Step, limit: float) -> Verdict:
 
 
 def exactly_once(step: Step) -> Verdict:
-    seen, asked = Counter(outcome.id for outcome in step.outcomes), set(step.ids)
+    seen = Counter(outcome.id for outcome in step.outcomes)
+    asked = set(step.ids)
     faults = {
         "missing": [id_ for id_ in step.ids if id_ not in seen],
         "duplicated": [id_ for id_, times in seen.items() if times > 1],

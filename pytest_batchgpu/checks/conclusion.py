@@ -53,7 +53,8 @@ def label(name: str, stage: int) -> str:
 
 
 def conclude(run: Run, verdicts: Sequence[Verdict]) -> Conclusion:
-    failures, missing = [each for each in verdicts if each.failed], left_out(run, verdicts)
+    failures = [each for each in verdicts if each.failed]
+    missing = left_out(run, verdicts)
     first_failed = min((failure.stage for failure in failures), default=run.through + 1)
     passed = [
         stage
@@ -72,19 +73,19 @@ def conclude(run: Run, verdicts: Sequence[Verdict]) -> Conclusion:
         names = [failure.name for failure in failures if failure.stage == first_failed]
         cut_short = StageEvidence(run, first_failed).saved.failure
         cause = cut_short.partition("\n")[0] if cut_short else f"Gates: {some(names, 20)}."
-        verdict, reason = "fail", f"Stage {first_failed} failed. {cause} {standing}"
+        verdict = "fail"
+        reason = f"Stage {first_failed} failed. {cause} {standing}"
     elif run.failure:
-        verdict, reason = "fail", f"{run.failure} {standing}"
+        verdict = "fail"
+        reason = f"{run.failure} {standing}"
     elif missing or run.narrowed:
         verdict = "partial"
         reason = "The run was narrowed" + (
             f", and left out {some(missing, 3)}." if missing else "."
         )
     elif run.demo:
-        verdict, reason = (
-            "demo",
-            f"The demo passed. It says nothing about your model or GPU. {standing}",
-        )
+        verdict = "demo"
+        reason = f"The demo passed. It says nothing about your model or GPU. {standing}"
     else:
         verdict, reason = "pass", standing
     claims = [*_never_tested(run), *(claim for each in verdicts for claim in each.unproven)]

@@ -59,7 +59,8 @@ def _limits(step: Step, gates: Gates) -> Iterator[Verdict]:
     for percent, limit in ((99, gates.max_p99), (95, gates.max_p95), (50, gates.max_p50)):
         if limit is not None:
             observed = percentile(waits, percent)
-            what, setting = f"p{percent} latency", f"max_p{percent}"
+            what = f"p{percent} latency"
+            setting = f"max_p{percent}"
             verdict = within(what, observed, setting, limit, units.duration, len(waits))
             if math.isinf(observed):
                 verdict.message += f" {units.count(len(step.failed), 'request')} failed."
@@ -81,7 +82,8 @@ def _limits(step: Step, gates: Gates) -> Iterator[Verdict]:
 
 
 def _no_gross_tail(step: Step, gates: Gates) -> Verdict:
-    answered, ratio = step.answered, gates.max_tail_ratio or DEFAULT_TAIL_RATIO
+    answered = step.answered
+    ratio = gates.max_tail_ratio or DEFAULT_TAIL_RATIO
     usual_output = max(1, statistics.median(map(_output_length, answered)))
     usual_prompt = max(1, statistics.median(outcome.prompt_chars for outcome in answered))
 

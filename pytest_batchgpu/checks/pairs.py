@@ -30,7 +30,8 @@ def pair_up(stage: StageEvidence, step: Step) -> list[Pair]:
     """
     if step.name not in (*RAMP_STEPS, *_PAIRED_AT_ANY_SIZE):
         return []
-    any_size, earlier = step.name in _PAIRED_AT_ANY_SIZE, []
+    any_size = step.name in _PAIRED_AT_ANY_SIZE
+    earlier = []
     for candidate in stage.ramp_so_far:
         if candidate is step:
             break
@@ -83,7 +84,8 @@ def no_drop(
     lost = sum(before and not after for before, after in flags)
     gained = sum(after and not before for before, after in flags)
     before = sum(good for good, _ in flags) / total
-    drop, p = (lost - gained) / total, mcnemar(lost, gained)
+    drop = (lost - gained) / total
+    p = mcnemar(lost, gained)
     ok = p > alpha
     smallest = detectable_drop(total, gained, alpha)
     visible = smallest is not None and smallest <= before

@@ -12,7 +12,8 @@ from pytest_batchgpu.evidence.verdict import Verdict
 
 @gate
 def long_inputs(stage: StageEvidence) -> Verdict:
-    step, context = stage.step("long_inputs"), stage.run.context_limit
+    step = stage.step("long_inputs")
+    context = stage.run.context_limit
     padded = [outcome for outcome in step.outcomes if outcome.padded]
     tokens = max((outcome.prompt_tokens or 0 for outcome in step.outcomes), default=0)
     chars = max((outcome.prompt_chars for outcome in step.outcomes), default=0)
@@ -45,11 +46,13 @@ def long_inputs(stage: StageEvidence) -> Verdict:
 
 @gate
 def remainder(stage: StageEvidence) -> Verdict:
-    step, limit = stage.step("remainder"), stage.gates.max_drain
+    step = stage.step("remainder")
+    limit = stage.gates.max_drain
     complete = all_of([error_rate(step, stage.gates.max_error_rate), exactly_once(step)])
     if complete.failed:
         return complete
-    drain, total = timeline.drain_s(step), len(step.outcomes)
+    drain = timeline.drain_s(step)
+    total = len(step.outcomes)
     measured = decide(
         True,
         f"With the longest of {total} records last, the last 5% took"

@@ -50,7 +50,8 @@ def _judge(stage: StageEvidence, replica: Replica) -> Iterator[Verdict]:
     ours, theirs = _seconds_per_token(own), _seconds_per_token(rest)
     if not (ours and theirs):
         return
-    usual, limit = statistics.median(theirs), stage.gates.max_replica_slowdown
+    usual = statistics.median(theirs)
+    limit = stage.gates.max_replica_slowdown
     slowdown = statistics.median(ours) / usual
     if limit is not None:
         yield within(

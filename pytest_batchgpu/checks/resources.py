@@ -81,7 +81,8 @@ def _limits(stage: StageEvidence) -> Iterator[Verdict]:
             unavailable=_NO_GPU,
         )
     if gates.max_memory_growth is not None and stage.number == stage.run.through:
-        first, second = main.usage, stage.step("repeat").usage
+        first = main.usage
+        second = stage.step("repeat").usage
         ends = [
             (first.end_ram_bytes, second.end_ram_bytes),
             (first.end_vram_bytes, second.end_vram_bytes),

@@ -29,8 +29,10 @@ class Mode(Struct, kw_only=True):
 
 
 def mode_of(stage: StageEvidence, name: str) -> Mode:
-    step, loads = stage.step(name), stage.saved.loads_s[name]
-    usage, good = step.usage, sum(outcome.good for outcome in step.outcomes)
+    step = stage.step(name)
+    loads = stage.saved.loads_s[name]
+    usage = step.usage
+    good = sum(outcome.good for outcome in step.outcomes)
     stated = stage.run.settings.study.container_start * len(loads)
     wall = step.elapsed_s + stated
 
@@ -55,11 +57,9 @@ def mode_of(stage: StageEvidence, name: str) -> Mode:
 @gate
 def reuse(stage: StageEvidence) -> Verdict:
     warm, fresh = (mode_of(stage, name).wall_clock_s for name in MODES)
-    speedup, total, least = (
-        fresh / warm,
-        len(stage.step("reuse").ids),
-        stage.gates.min_reuse_speedup,
-    )
+    speedup = fresh / warm
+    total = len(stage.step("reuse").ids)
+    least = stage.gates.min_reuse_speedup
     message = (
         f"Reuse took {units.duration(warm)} and reload {units.duration(fresh)}:"
         f" a speed-up of {speedup:.2f}."

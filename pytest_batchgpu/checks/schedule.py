@@ -28,7 +28,9 @@ def window_stage(run: Run) -> int:
 
 
 def gates_of(run: Run, number: int) -> list[str]:
-    stage, settings, last = run.plan[number - 1], run.settings, number == run.through
+    stage = run.plan[number - 1]
+    settings = run.settings
+    last = number == run.through
     limits = {name for name, limit in structs.asdict(settings.gates).items() if limit is not None}
     applies = {
         **dict.fromkeys(EVERY_STAGE, True),

@@ -89,10 +89,8 @@ def _too_slow(
 ) -> Iterator[str]:
     from pytest_batchgpu.forecast.simulation import simulate
 
-    acceptable, over_s = (
-        acceptable_remainder(settings, job.records),
-        found.forecast_s["p95"] - job.deadline_s,
-    )
+    acceptable = acceptable_remainder(settings, job.records)
+    over_s = found.forecast_s["p95"] - job.deadline_s
     yield (
         f"It does not fit: one night in 20 leaves {found.remainder_p95:,.0f} records or more"
         f" unfinished, and {acceptable:,.0f} are acceptable."
@@ -122,7 +120,8 @@ def _unmeasured_lengths(stage: StageEvidence, job: JobModel) -> Iterator[str]:
     if (real := stage.run.real_input) is None:
         return
     longest = max(o.prompt_chars for step in stage.saved.steps for o in step.answered)
-    low, high = job.pace.lengths.min(), job.pace.lengths.max()
+    low = job.pace.lengths.min()
+    high = job.pace.lengths.max()
     strays = sum(not low / 2 <= length <= high * _MARGIN for length in real.by_size) / len(
         real.by_size
     )

@@ -58,13 +58,15 @@ def crash_test(
     from pytest_batchgpu.jobs.proxy import Proxy
     from pytest_batchgpu.jobs.trial import JobUnderTest, TrialRun
 
-    job, command = settings.job, settings.job.command or OWN_JOB
+    job = settings.job
+    command = settings.job.command or OWN_JOB
     # Calls are traced to records by their question, so two records must not share one.
     unique = {question_in(body): (id_, body) for id_, body in requests}
     evidence = Resume(own_job=job.command is None, batch_size=batch_size)
     allow_connections(4 * batch_size)
     with ExitStack() as stack:
-        proxy, model = None, settings.model or ""
+        proxy = None
+        model = settings.model or ""
         if _takes_url(command):
             engine = rig.warm(settings)
             engine.reset_cache()

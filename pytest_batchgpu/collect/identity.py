@@ -21,7 +21,8 @@ from pytest_batchgpu.workload.workload import Workload, digest
 
 def fingerprint(settings: Settings, workload: Workload, machine: GpuInfo) -> Fingerprint:
     """``settings`` have to be redacted already. The engine adds its own part when it starts."""
-    prompter, first = workload.prompter, workload.prompter.body(workload.records[0])
+    prompter = workload.prompter
+    first = workload.prompter.body(workload.records[0])
     examples = [(example.question, example.answer) for example in prompter.examples]
     return Fingerprint(
         model=settings.model,

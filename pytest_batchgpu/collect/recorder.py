@@ -39,7 +39,10 @@ class Recorder:
     def __init__(
         self, run: Run, workload: Workload, writer: RunWriter, rig: Rig, meter: Meter
     ) -> None:
-        self.run, self.workload, self.rig, self.meter = run, workload, rig, meter
+        self.run = run
+        self.workload = workload
+        self.rig = rig
+        self.meter = meter
         self._writer = writer
         self._scoring_error: InputError | None = None
 
@@ -59,7 +62,8 @@ class Recorder:
         sampler: GpuSampler,
     ) -> Step:
         step = Step(name=name, batch_size=pace.batch_size, ids=[task.record.id for task in tasks])
-        step.cache_reset, step.arrival_rate = engine.reset_cache(), pace.arrival_rate
+        step.cache_reset = engine.reset_cache()
+        step.arrival_rate = pace.arrival_rate
         with self.open(stage, step, sampler):
             self.send(stage, step, tasks, pace, engine)
         return step
@@ -70,7 +74,8 @@ class Recorder:
         stage.steps.append(step)
         self.save()
         with sampler.measure() as measurement:
-            step.started_s, cpu = self.rig.sampler.now(), time.process_time()
+            step.started_s = self.rig.sampler.now()
+            cpu = time.process_time()
             try:
                 yield
             finally:
@@ -97,7 +102,8 @@ class Recorder:
                 in_flight[position] = task, prompt_length(body)
                 yield body
 
-        observed, label = Observed(), f"stage {stage.number} {step.name}, batch {step.batch_size}"
+        observed = Observed()
+        label = f"stage {stage.number} {step.name}, batch {step.batch_size}"
         total = None if step.name == "soak" else len(step.ids)
         self.meter.show(label, len(step.outcomes), total)
         for result in engine.stream(bodies(), pace, observed):
@@ -122,7 +128,8 @@ class Recorder:
                 score = self.workload.score(text, record)
             except InputError as failure:  # Finish the step first, so that no text is lost.
                 self._scoring_error = self._scoring_error or failure
-        started, expected = result.started - self.rig.sampler.origin, self.workload.expected(record)
+        started = result.started - self.rig.sampler.origin
+        expected = self.workload.expected(record)
         text = self.rig.redact(text)
         return Line(
             stage=stage.number,

@@ -22,7 +22,9 @@ _WARM_UP_TOKENS = 8
 
 class StageCollector:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._run, self._rig = recorder, recorder.run, recorder.rig
+        self._recorder = recorder
+        self._run = recorder.run
+        self._rig = recorder.rig
         self._warmed: EngineHandle | None = None
 
     def collect(

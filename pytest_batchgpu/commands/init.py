@@ -74,7 +74,8 @@ def _proposals(run: Run) -> Iterator[tuple[str, str]]:
         )
     largest = max(mains, key=lambda step: (len(step.ids), step.batch_size))
     widest = max(step.batch_size for step in mains)
-    correct, total = sum(outcome.good for outcome in largest.outcomes), len(largest.ids)
+    correct = sum(outcome.good for outcome in largest.outcomes)
+    total = len(largest.ids)
 
     def line(key: str, value: object, why: str) -> tuple[str, str]:
         return key, f"{key} = {json.dumps(value)}  # {why}"

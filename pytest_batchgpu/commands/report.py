@@ -31,7 +31,8 @@ _LIMITS = (
 def main(arguments: argparse.Namespace) -> int:
     """The saved evidence is not changed, so a later call without --set restores the verdict."""
     run = read_run(arguments.folder)
-    before, run.settings = run.settings, override(run.settings, arguments.set)
+    before = run.settings
+    run.settings = override(run.settings, arguments.set)
     for key in (assignment.partition("=")[0].strip() for assignment in arguments.set):
         if not key.startswith(_LIMITS):
             raise InputError(

@@ -82,12 +82,10 @@ class _Job:
     def __init__(
         self, arguments: argparse.Namespace, settings: Settings, batch: BatchInput, journal: Journal
     ) -> None:
-        self._arguments, self._settings, self._batch, self._journal = (
-            arguments,
-            settings,
-            batch,
-            journal,
-        )
+        self._arguments = arguments
+        self._settings = settings
+        self._batch = batch
+        self._journal = journal
         self._redact = Redactor(settings)
         self._meter = ProgressMeter(_to_stderr, live=sys.stderr.isatty())
         self._stop = asyncio.Event()
@@ -106,7 +104,8 @@ class _Job:
         return WORK_LEFT if journal.left else 1 if journal.failed else 0
 
     async def run(self, deadline: datetime | None) -> None:
-        loop, output = asyncio.get_running_loop(), self._arguments.output
+        loop = asyncio.get_running_loop()
+        output = self._arguments.output
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop_because, number.name)
         if deadline:

@@ -64,7 +64,8 @@ class Tree:
 
 def supervise(tree: Tree, control: socket.socket, wakeup: socket.socket) -> None:
     """Pass signals on until the tree has to end."""
-    parent, stopping = os.getppid(), False
+    parent = os.getppid()
+    stopping = False
     # A forked copy of the parent can hold the socket open, so watch the parent as well.
     while os.getppid() == parent:
         # A tree that was told to stop keeps its grace period, even if a wrapper script exits.

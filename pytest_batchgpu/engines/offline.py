@@ -69,7 +69,8 @@ class OfflineEngine:
         return EngineInfo(kind=str(settings.engine), model=str(settings.model), **loaded)
 
     async def complete(self, body: Body) -> Completion:
-        started, limit = time.monotonic(), self._settings.request_timeout
+        started = time.monotonic()
+        limit = self._settings.request_timeout
         try:
             async with asyncio.timeout(limit):
                 fields = await self._call("generate", body=body)

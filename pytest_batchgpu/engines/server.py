@@ -20,7 +20,8 @@ from pytest_batchgpu.settings.secrets import api_key
 
 class ServerEngine(OpenAIEngine):
     def __init__(self, settings: Settings, site: Site) -> None:
-        port, key = _free_port(), api_key(settings)
+        port = _free_port()
+        key = api_key(settings)
         if settings.engine_command:
             values = {"port": port, "model": settings.model or "{model}"}
             self._command = fill_command(settings.engine_command, values)

@@ -69,7 +69,8 @@ def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> 
     """Decode a 200 response. ``stamps`` says when each piece was read."""
     body = b"".join(pieces)
     streamed = body.lstrip()[:1] != b"{"
-    result, text = Completion(), []
+    result = Completion()
+    text = []
     first_token_end = None
     for kind, data, end in events(body) if streamed else [(b"", body, len(body))]:
         if data.strip() == b"[DONE]":

@@ -137,7 +137,8 @@ class Client:
         on_data: Callable[[], None] | None = None,
     ) -> Response:
         """Never raises: what went wrong is the response's ``failure``."""
-        loop, endpoint = asyncio.get_running_loop(), self._endpoint
+        loop = asyncio.get_running_loop()
+        endpoint = self._endpoint
         response = Response(max_bytes, on_data)
         try:
             async with asyncio.timeout(min(timeout_s, CONNECT_TIMEOUT_S)):

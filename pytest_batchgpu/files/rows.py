@@ -66,7 +66,8 @@ def read_rows(path: Path, columns: Collection[str], on_torn: OnTorn | None = Non
             raise InputError(f"{where}: {why}. Correct or remove it.")
         on_torn(where)
 
-    suffix, damaged_ok = suffix_of(path), on_torn is not None
+    suffix = suffix_of(path)
+    damaged_ok = on_torn is not None
     if suffix == ".parquet" or _starts_with(path, b"PAR1"):
         yield from _parquet(path, broken)
         return

@@ -120,7 +120,8 @@ def _most_records(job: JobModel) -> int:
         records = math.floor(percentile(simulate(sized).capacity, 5))
     records, cut = max(records, 1), max(1, records // 1000)
     while records > 0 and not fits(records):
-        records, cut = records - cut, 2 * cut
+        records = records - cut
+        cut = 2 * cut
     return max(records, job.records if fits(job.records) else 0)
 
 

@@ -118,7 +118,8 @@ def _waves(outcomes: list[Outcome], batch_size: int) -> tuple[list[Outcome], flo
 def _bins(lengths: Floats) -> list[NDArray[np.intp]]:
     """Records of like length. A bin ends where lengths double, so rare long ones get their own."""
     order = np.argsort(lengths, kind="stable")
-    ordered, size = lengths[order], max(_PER_BIN, len(lengths) // _MAX_BINS)
+    ordered = lengths[order]
+    size = max(_PER_BIN, len(lengths) // _MAX_BINS)
     cuts = [0]
     for index in range(1, len(order)):
         start = ordered[cuts[-1]]

@@ -54,7 +54,8 @@ class Nights:
 
 
 def simulate(job: JobModel, seed: int = 0) -> Nights:
-    rng, pace = np.random.default_rng(seed), job.pace
+    rng = np.random.default_rng(seed)
+    pace = job.pace
     mean_s = float(pace.at(job.lengths).mean()) * job.slowdown
     lanes = min(job.batch_size, job.records)
     # What we do not know about the pace, and what varies from one batch to the next.
@@ -109,7 +110,8 @@ def _with_interruptions(
     reload_s = 0.0  # The first load is already in ``begins``.
     for _ in range(_MAX_INTERRUPTIONS):
         life = rng.exponential(1 / job.interruptions_per_s, NIGHTS)
-        works_from, works_for = now + reload_s, np.maximum(0, life - reload_s)
+        works_from = now + reload_s
+        works_for = np.maximum(0, life - reload_s)
         ends = np.isinf(finish) & (kept + works_for >= needed)
         finish[ends] = (works_from + needed - kept)[ends]
         gained = np.maximum(0, works_for - lost_s)
@@ -119,7 +121,8 @@ def _with_interruptions(
         )
         kept += gained
         stops += np.isinf(finish)
-        now, reload_s = now + life + job.restart_wait_s, job.load_s
+        now = now + life + job.restart_wait_s
+        reload_s = job.load_s
         if np.isfinite(finish).all() and now.min() >= job.deadline_s:
             break
     return finish, by_deadline, stops

@@ -76,7 +76,8 @@ def audit(
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
     inputs = _input_ids(source, id_field)
-    tally, reader = Tally(id_ for ids in inputs.values() for id_ in ids), OutputReader(id_field)
+    tally = Tally(id_ for ids in inputs.values() for id_ in ids)
+    reader = OutputReader(id_field)
     for file in data_files(output):
         if any(file.samefile(other) for other in [*inputs, *filter(None, [errors])]):
             continue  # An input beside its output must not pass for the answers to itself.

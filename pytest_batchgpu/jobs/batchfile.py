@@ -65,7 +65,9 @@ class BatchInput:
 
     def _read(self) -> Iterator[tuple[Row, Request]]:
         for position, row in enumerate(read_rows(self.path, ["custom_id"])):
-            id_, body, path = as_id(row.get("custom_id")), row.get("body"), row.get("url")
+            id_ = as_id(row.get("custom_id"))
+            body = row.get("body")
+            path = row.get("url")
             if id_ is None or not isinstance(body, dict):
                 raise InputError(
                     f"{row.where}: a request needs a custom_id and a body, as in"

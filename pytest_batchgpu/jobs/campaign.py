@@ -22,13 +22,13 @@ class Campaign:
         evidence: Resume,
         on_trial: Callable[[int, int], None],
     ) -> None:
-        self._job, self._seed, self._records, self._replayed = (
-            settings.job,
-            settings.seed,
-            records,
-            replayed,
-        )
-        self._run, self._evidence, self._on_trial = fails, evidence, on_trial
+        self._job = settings.job
+        self._seed = settings.seed
+        self._records = records
+        self._replayed = replayed
+        self._run = fails
+        self._evidence = evidence
+        self._on_trial = on_trial
         self._torn = self._job.torn_line or evidence.own_job
         self._count = self._job.schedules
         if self._count is None:  # Without replay, every schedule costs GPU time.
@@ -80,10 +80,8 @@ class Campaign:
     def _shrink(self, failing: Schedule) -> None:
         from pytest_batchgpu.jobs.search import shrink
 
-        deadline, most = (
-            time.monotonic() + self._job.time_budget,
-            len(self._known) + MAX_SHRINK_TRIALS,
-        )
+        deadline = time.monotonic() + self._job.time_budget
+        most = len(self._known) + MAX_SHRINK_TRIALS
 
         def fails(schedule: Schedule) -> bool:
             if time.monotonic() > deadline or len(self._known) >= most:

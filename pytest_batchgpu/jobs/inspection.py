@@ -26,7 +26,8 @@ def inspect_output(
 
     A job may rework its answers. But for a record that was never ``delivered`` it has none.
     """
-    tally, reader = Tally(ids), OutputReader(id_field)
+    tally = Tally(ids)
+    reader = OutputReader(id_field)
     every_answer = {text for texts in answers.values() for text in texts}
     misfiled, matched = [], 0
     for file in data_files(output):

@@ -35,7 +35,8 @@ _decode = msgspec.json.Decoder(_Row).decode
 
 class Journal:
     def __init__(self, path: Path, batch: BatchInput, *, retry_failed: bool = False) -> None:
-        self._path, self._batch = path.resolve(), batch
+        self._path = path.resolve()
+        self._batch = batch
         self.states = bytearray(len(batch))
         self.done = self.failed = self.dropped = 0
         """``dropped`` counts the torn or damaged lines that were removed on opening."""
@@ -105,10 +106,12 @@ class Journal:
             if row is None or self.states[position] != TODO:
                 unwanted[number] = line[:64] + line[-1:]
             elif row.error and retry_failed:
-                unwanted[number], retried = _ROW_START, retried + 1
+                unwanted[number] = _ROW_START
+                retried = retried + 1
             else:
                 self._mark(position, FAILED if row.error else DONE)
-                self._size, last_kept = self._size + len(line), number + 1
+                self._size = self._size + len(line)
+                last_kept = number + 1
         if not self._size and not all(map(_could_be_ours, unwanted.values())):
             raise self._not_ours(0)
         self.dropped = len(unwanted) - retried

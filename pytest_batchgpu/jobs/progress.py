@@ -31,7 +31,8 @@ class Progress:
     def arm(self, stop: Stop | None) -> None:
         self._stop, self.due = stop, False
         self._begun, self._ended = set(), set()
-        self.moved_at, self.first_move_at = time.monotonic(), None
+        self.moved_at = time.monotonic()
+        self.first_move_at = None
         self.flowing.set()
 
     def begin(self, record: str) -> None:
@@ -85,7 +86,9 @@ class OutputWatch:
     """Progress of a job that makes no calls to us: rows that appear, and rows that go again."""
 
     def __init__(self, output: Path, id_field: str | None, progress: Progress) -> None:
-        self._output, self._id_field, self._progress = output, id_field, progress
+        self._output = output
+        self._id_field = id_field
+        self._progress = progress
         self._signature: object = None
         self._ids: set[str] = set()
 

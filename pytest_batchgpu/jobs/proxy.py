@@ -29,7 +29,9 @@ class Proxy:
         self.down = False
         self.calls = 0
         self.distinct: set[bytes] = set()
-        self._engine, self._model, self._ids = engine, model, dict(questions)
+        self._engine = engine
+        self._model = model
+        self._ids = dict(questions)
         self._longest_first = sorted(questions, key=len, reverse=True)
         self._replies: dict[bytes, asyncio.Task[Reply]] = {}
         self._progress = Progress(0)
@@ -56,7 +58,9 @@ class Proxy:
 
     def follow(self, progress: Progress) -> None:
         """Start counting for a new trial. The engine's answers are kept, and replayed."""
-        self._progress, self.calls, self.distinct = progress, 0, set()
+        self._progress = progress
+        self.calls = 0
+        self.distinct = set()
 
     def forget_callers(self) -> None:
         """The job is dead, so answers that are still on their way reach nobody."""

@@ -47,7 +47,10 @@ class Runner:
         stopping: asyncio.Event,
     ) -> None:
         """Once ``stopping`` is set, records in flight get the grace period, and no more begin."""
-        self._engine, self._batch, self._journal, self._policy = engine, batch, journal, policy
+        self._engine = engine
+        self._batch = batch
+        self._journal = journal
+        self._policy = policy
         self._redact = redact
         self._stopping = stopping
         self._last_fault = ""
@@ -75,7 +78,8 @@ class Runner:
             if reply.status in _LOCKED_OUT:
                 raise EngineError(f"The server refused the key ({fault}). Export a valid one.")
             # While nothing else finishes either, the engine is down and no record is to blame.
-            others_finish, done_before = self._journal.done > done_before, self._journal.done
+            others_finish = self._journal.done > done_before
+            done_before = self._journal.done
             if reply.status not in _UNAVAILABLE:
                 strikes += 1
             elif reply.status != 429:
@@ -104,11 +108,13 @@ class Runner:
 
     async def _housekeep(self) -> None:
         """Sync in groups, off the loop, and notice an engine that has stopped finishing records."""
-        left, moved_at = self._journal.left, time.monotonic()
+        left = self._journal.left
+        moved_at = time.monotonic()
         while True:
             await asyncio.sleep(SYNC_INTERVAL_S)
             if left != self._journal.left:
-                left, moved_at = self._journal.left, time.monotonic()
+                left = self._journal.left
+                moved_at = time.monotonic()
                 await asyncio.to_thread(self._journal.sync)
             elif time.monotonic() - moved_at > self._policy.patience_s:
                 cause = f" The last fault: {self._last_fault}." if self._last_fault else ""

@@ -39,7 +39,9 @@ class JobUnderTest:
 
 class TrialRun:
     def __init__(self, job: JobUnderTest, schedule: Schedule, *, live: bool) -> None:
-        self._job, self._schedule, self._live = job, schedule, live
+        self._job = job
+        self._schedule = schedule
+        self._live = live
         self._folder = Path(tempfile.mkdtemp(dir=job.input.parent))
         self._output = self._folder / "output.jsonl"
         self._progress = Progress(len(job.ids))
@@ -89,7 +91,8 @@ class TrialRun:
 
     def _launch(self) -> Child:
         job = self._job
-        state, scratch = self._folder / "state", self._folder / "scratch"
+        state = self._folder / "state"
+        scratch = self._folder / "scratch"
         state.mkdir(exist_ok=True)
         scratch.mkdir(exist_ok=True)
         values = {

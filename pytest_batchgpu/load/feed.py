@@ -48,7 +48,10 @@ class Feeder:
     def __init__(
         self, engine: Engine, pace: Pace, emit: Callable[[Result], None], observed: Observed
     ) -> None:
-        self._engine, self._pace, self._emit, self._observed = engine, pace, emit, observed
+        self._engine = engine
+        self._pace = pace
+        self._emit = emit
+        self._observed = observed
         self._in_flight = self._finished = 0
         self._failed = False
 
@@ -113,7 +116,8 @@ class Feeder:
         self._emit(Result(position, started, completion))
 
     async def _watch(self, stall_timeout_s: float) -> None:
-        seen, moved_at = -1, time.monotonic()
+        seen = -1
+        moved_at = time.monotonic()
         while True:
             before = time.monotonic()
             await asyncio.sleep(_TICK_S)

@@ -40,7 +40,8 @@ def changed_answers(run: Run, folder: Path) -> tuple[list[Change], int]:
     wanted = [_key(each.after) for each in shown] + [
         each.before for each in shown if not each.in_baseline
     ]
-    texts, old_texts = _texts(folder, set(wanted)), {}
+    texts = _texts(folder, set(wanted))
+    old_texts = {}
     if run.baseline:
         old_texts = _texts(
             Path(run.baseline.name), {each.before for each in shown if each.in_baseline}
@@ -89,7 +90,8 @@ def _texts(folder: Path, wanted: Collection[_Key]) -> dict[_Key, str]:
     with contextlib.suppress(InputError):  # A committed baseline has no texts.
         for line in read_texts(folder) if wanted else ():
             if _key(line) in wanted:
-                text, half = line.error or line.text, _MAX_CHARS // 2
+                text = line.error or line.text
+                half = _MAX_CHARS // 2
                 texts[_key(line)] = (
                     text if len(text) <= _MAX_CHARS else f"{text[:half]} [...] {text[-half:]}"
                 )

@@ -113,7 +113,8 @@ def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str]
 
 
 def _figures(stage: StageEvidence, step: Step) -> StepFigures:
-    answered, seconds = step.answered, max(step.elapsed_s, 1e-6)
+    answered = step.answered
+    seconds = max(step.elapsed_s, 1e-6)
     scored = any(outcome.correct is not None for outcome in step.outcomes)
     correct = sum(bool(outcome.correct) for outcome in step.outcomes) if scored else None
     tokens = [outcome.output_tokens for outcome in answered if outcome.output_tokens is not None]

@@ -24,7 +24,8 @@ def render_html(folder: Path, run: Run, report: Report) -> str:
     thinned = Thinned(2 * charts.MAX_POINTS)
     for sample in read_samples(folder):
         thinned.add(sample)
-    samples, last = thinned.kept, StageEvidence(run, run.through)
+    samples = thinned.kept
+    last = StageEvidence(run, run.through)
     study_steps = [last.step(name) for name in report.reuse]
     history = baseline_of(run).trend
     sections = {

@@ -21,8 +21,12 @@ class ProgressMeter:
 
     def show(self, label: str, done: int, total: int | None, unit: str = "records") -> None:
         if label != self._label:
-            self._label, self._began, self._done_at_first = label, time.monotonic(), done
-        self._done, self._total, self._unit = done, total, unit
+            self._label = label
+            self._began = time.monotonic()
+            self._done_at_first = done
+        self._done = done
+        self._total = total
+        self._unit = unit
         self.tick()
 
     def tick(self) -> None:

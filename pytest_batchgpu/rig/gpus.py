@@ -73,7 +73,8 @@ class GpuClaim:
         folder = Path(os.environ.get("BATCHGPU_LOCK_DIR", "/tmp"))
         path = folder / f"batchgpu-{gpu.uuid.replace('/', '-')}.lock"
         lock = filelock.FileLock(path, mode=0o666, thread_local=False)
-        deadline, told = time.monotonic() + self._settings.start_timeout, False
+        deadline = time.monotonic() + self._settings.start_timeout
+        told = False
         while time.monotonic() < deadline:
             try:
                 lock.acquire(timeout=0.1)

@@ -39,7 +39,9 @@ class EngineHandle:
         on_stop: Callable[["EngineHandle"], None],
     ) -> None:
         self.settings, self.engine = settings, engine
-        self._loop, self._sampler, self._on_stop = loop, sampler, on_stop
+        self._loop = loop
+        self._sampler = sampler
+        self._on_stop = on_stop
         self._observing: Observed | None = None
         self._stopped = self._abandoned = False
 

@@ -26,7 +26,8 @@ def build_engine(settings: Settings, site: Site, machine: Callable[[], GpuInfo])
 def _members(
     settings: Settings, site: Site, machine: Callable[[], GpuInfo]
 ) -> Iterator[tuple[Engine, Replica]]:
-    cluster, each = Cluster(settings), settings.gpus_per_replica
+    cluster = Cluster(settings)
+    each = settings.gpus_per_replica
     local = not (settings.urls or settings.ray_address)
     gpus = machine().gpus if local else ()
     if gpus and settings.replicas * each > len(gpus):

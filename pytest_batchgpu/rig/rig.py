@@ -28,13 +28,16 @@ class Rig:
     def __init__(
         self, settings: Settings, nvml: Nvml, logs: Path, note: Callable[[str], None]
     ) -> None:
-        self.settings, self.nvml, self.note = settings, nvml, note
+        self.settings = settings
+        self.nvml = nvml
+        self.note = note
         self.redact = Redactor(settings)
         self.leaks: list[str] = []
         """Found when engines stopped, and not yet reported."""
         self.deadline: float | None = None
         self.on_heartbeat: Callable[[], None] = lambda: None
-        self._logs, self._numbers = logs, itertools.count(1)
+        self._logs = logs
+        self._numbers = itertools.count(1)
         self._temp = Path(tempfile.mkdtemp(prefix="batchgpu-"))
         self._running: list[EngineHandle] = []
         self._warm: EngineHandle | None = None

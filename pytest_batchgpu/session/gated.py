@@ -52,7 +52,9 @@ def register_gated_run(config: pytest.Config) -> None:
 
 class GatedRun:
     def __init__(self, config: pytest.Config, state: State) -> None:
-        self._config, self._state, self._began = config, state, time.monotonic()
+        self._config = config
+        self._state = state
+        self._began = time.monotonic()
         through = DEMO_STAGES if config.option.gpu_stage is None else config.option.gpu_stage
         check_stage_exists(state.settings, through)
         state.settings = resolve(state.settings, state.nvml.info)

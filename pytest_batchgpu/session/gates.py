@@ -95,7 +95,8 @@ class GateItems:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        stage, earlier = stage_of(item), self._verdicts.get(item.nodeid)
+        stage = stage_of(item)
+        earlier = self._verdicts.get(item.nodeid)
         if not stage or (report.passed and report.when != "call") or (earlier and earlier.failed):
             return report
         verdict = item.stash.get(VERDICT, None)
@@ -115,7 +116,8 @@ class GateItems:
     def _from_outcome(
         self, item: pytest.Item, report: pytest.TestReport, call: pytest.CallInfo[None]
     ) -> Verdict:
-        name, stage = name_of(item), stage_of(item)
+        name = name_of(item)
+        stage = stage_of(item)
         cause = inert(self._redact(call.excinfo.exconly()[:4000])) if call.excinfo else ""
         if report.skipped:
             claim = f"Your gate {name} was skipped."

@@ -113,10 +113,8 @@ class State:
 
     def _write(self, text: str) -> None:
         plugins = self._config.pluginmanager
-        capture, terminal = (
-            plugins.get_plugin("capturemanager"),
-            plugins.get_plugin("terminalreporter"),
-        )
+        capture = plugins.get_plugin("capturemanager")
+        terminal = plugins.get_plugin("terminalreporter")
         if terminal:
             with capture.global_and_fixture_disabled() if capture else nullcontext():
                 terminal.write(text, flush=True)

@@ -78,7 +78,8 @@ def _assign(table: dict[str, Any], key: str, value: object) -> None:
             raise InputError(
                 f"Cannot set {key}. Name a stage from 1 to {len(stages)}: stage.1.{last}=..."
             )
-        node, parents = stages[int(parents[1]) - 1], []
+        node = stages[int(parents[1]) - 1]
+        parents = []
     for name in parents:
         node = node.setdefault(name, {}) if isinstance(node, dict) else None
     if not isinstance(node, dict):

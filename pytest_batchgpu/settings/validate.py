@@ -95,7 +95,8 @@ def all_keys(expected: inspect.Type = _SCHEMA, key: str = "") -> Iterator[str]:
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:
-    attached, launched = settings.url is not None, settings.engine_command is not None
+    attached = settings.url is not None
+    launched = settings.engine_command is not None
     if not all(map(_is_http, settings.urls)):
         yield "The setting url is wrong. Write it like http://127.0.0.1:8000/v1."
     if attached and launched:

@@ -104,7 +104,8 @@ def _next(key: str, text: str, after: datetime, zone: tzinfo) -> datetime:
         except ValueError:
             raise InputError(f"window.{key} is wrong. Write it like 2027-01-31T22:00.") from None
         return given.replace(tzinfo=given.tzinfo or zone).astimezone(UTC)
-    clock, today = _time(key, text), after.astimezone(zone).date()
+    clock = _time(key, text)
+    today = after.astimezone(zone).date()
     days = (
         datetime.combine(today + ahead * _DAY, clock, zone).astimezone(UTC) for ahead in (0, 1, 2)
     )

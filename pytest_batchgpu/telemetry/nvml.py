@@ -69,7 +69,8 @@ class Nvml:
             _optional(pynvml.nvmlShutdown)
 
     def _all(self) -> Iterator[Gpu]:
-        count, reached = pynvml.nvmlDeviceGetCount(), 0
+        count = pynvml.nvmlDeviceGetCount()
+        reached = 0
         for index in range(count):
             try:
                 card = pynvml.nvmlDeviceGetHandleByIndex(index)

@@ -33,7 +33,9 @@ class Sampler:
         """Samples and records both count their seconds from here."""
         self.lost_gpu: str | None = None
         self.failure: OSError | None = None
-        self._read_gpus, self._host, self._engines = read_gpus, host, engines
+        self._read_gpus = read_gpus
+        self._host = host
+        self._engines = engines
         self._phases: list[Phase] = []
         self._listeners: list[Callable[[Sample], None]] = []
         self._lock = threading.Lock()

@@ -38,7 +38,8 @@ class Row:
 
 class Worker:
     def __init__(self, channel: Channel, load: dict[str, Any]) -> None:
-        self.channel, args = channel, dict(load["args"])
+        self.channel = channel
+        args = dict(load["args"])
         # On a machine with a GPU, a torch that cannot use it fails here and does not fall back.
         on_gpu = os.environ.get("BATCHGPU_EXPECT_GPU") or torch.cuda.is_available()
         self.device = args.pop("device", "cuda" if on_gpu else "cpu")
@@ -145,7 +146,8 @@ class Worker:
 
     def advance(self, row: Row, generated: list[int]) -> None:
         row.first_token_at = row.first_token_at or time.monotonic()
-        ended, full = generated[-1] in self.ends, len(generated) >= row.max_tokens
+        ended = generated[-1] in self.ends
+        full = len(generated) >= row.max_tokens
         if not (ended or full or row.stops):
             return
         text = self.tokenizer.decode(generated, skip_special_tokens=True)
