@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pytest_batchgpu.evidence.verdict import Verdict as Verdict
     from pytest_batchgpu.rig.handle import EngineHandle as EngineHandle
     from pytest_batchgpu.telemetry.nvml import GpuInfo as GpuInfo
-    from pytest_batchgpu.telemetry.sampler import GpuSampler as GpuSampler
+    from pytest_batchgpu.telemetry.view import GpuSampler as GpuSampler
     from pytest_batchgpu.workload.workload import Workload as Workload
 
 _HOMES = {
@@ -21,7 +21,7 @@ _HOMES = {
     "EngineError": "errors",
     "EngineHandle": "rig.handle",
     "GpuInfo": "telemetry.nvml",
-    "GpuSampler": "telemetry.sampler",
+    "GpuSampler": "telemetry.view",
     "StageEvidence": "evidence.run",
     "Verdict": "evidence.verdict",
     "Workload": "workload.workload",

@@ -3,8 +3,7 @@
 import pytest
 
 from pytest_batchgpu.fixtures import crash, data, engines, gates, gpu
-
-_ENGINE_FIXTURES = {"warm_engine", "fresh_engine", "engine_factory"}
+from pytest_batchgpu.session.ordering import group_by_engine
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -51,7 +50,4 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    if any(_ENGINE_FIXTURES.intersection(getattr(item, "fixturenames", ())) for item in items):
-        from pytest_batchgpu.session.ordering import group_by_engine
-
-        group_by_engine(items)
+    group_by_engine(items)

@@ -96,3 +96,8 @@ def fisher(good: int, total: int, others_good: int, others_total: int) -> float:
 def _ways(n: int, k: int) -> float:
     """The logarithm of n choose k."""
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+
+
+def finite(value: float) -> float | None:
+    """JSON has no infinity."""
+    return value if math.isfinite(value) else None

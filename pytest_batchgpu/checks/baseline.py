@@ -6,17 +6,15 @@ from collections.abc import Iterator, Sequence
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.gate import Show, all_of, decide, gate, skipped
 from pytest_batchgpu.checks.pairs import alpha_of, describe, measure_of, no_drop
-from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage, TrendPoint
-from pytest_batchgpu.evidence.run import FORMAT, NoEvidence, Run, StageEvidence
+from pytest_batchgpu.evidence.baseline import (
+    Baseline,
+    BaselineStage,
+)
+from pytest_batchgpu.evidence.run import NoEvidence, StageEvidence
+from pytest_batchgpu.evidence.summary import baseline_of, summary_of
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.settings.schema import Gates
-from pytest_batchgpu.stats import percentile, percentile_floor
-
-Shape = tuple[int, int, str]
-"""A stage's records, batch size, and the hash of its questions."""
-
-_TREND = 30
+from pytest_batchgpu.stats import finite
 
 # For each limit: its default, and a difference too small to be anything but noise.
 ALLOWANCES = {
@@ -34,7 +32,7 @@ def baseline(stage: StageEvidence) -> Verdict:
         raise NoEvidence("No evidence: the run has no baseline.")
     new = baseline_of(stage.run)
     now = summary_of(stage)
-    before = counterpart(old, now)
+    before = old.counterpart(now)
     if before is None:
         return skipped(
             f"The baseline has no stage of {now.records} records at batch {now.batch_size}.",
@@ -57,7 +55,7 @@ def no_regression(
     examples: Sequence[str] = (),
 ) -> Verdict:
     """Judge the stage ``now`` of ``new``, which must have a counterpart in ``old``."""
-    before = counterpart(old, now)
+    before = old.counterpart(now)
     assert before, "refuse_unless_comparable comes first"
     flags = [(a == "1", b == "1") for a, b in zip(before.good, now.good, strict=True)]
     verdicts = [
@@ -70,102 +68,17 @@ def no_regression(
         claim = f"Timing and memory were not compared with the baseline: {reason}."
         return all_of([*verdicts, skipped(claim, claim)])
     verdicts += _costs(before, now, gates)
-    if now.stage == next(each.stage for each in new.stages if counterpart(old, each)):
+    if now.stage == next(each.stage for each in new.stages if old.counterpart(each)):
         verdicts += _rise(
             "Cold start", old.start_s, new.start_s, "max_cold_start_rise", gates, units.duration
         )
     return all_of(verdicts)
 
 
-def counterpart(old: Baseline, stage: BaselineStage) -> BaselineStage | None:
-    same = [each for each in old.stages if shape_of(each) == shape_of(stage)]
-    return min(same, key=lambda each: abs(each.stage - stage.stage), default=None)
-
-
-def shape_of(stage: BaselineStage) -> Shape:
-    return stage.records, stage.batch_size, stage.questions
-
-
-def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) -> None:
-    refusal = f"Cannot compare {name} with {old.name}"
-    if old.unusable:
-        raise InputError(f"{refusal}: {old.name} {old.unusable}. Use a whole run instead.")
-    theirs = [shape_of(stage) for stage in old.stages]
-    if not {shape[:2] for shape in shapes} & {shape[:2] for shape in theirs}:
-        sizes = ", ".join(f"{records} records at batch {size}" for records, size, _ in theirs)
-        raise InputError(
-            f"{refusal}: they have no stage in common."
-            f" {old.name} has {sizes or 'no finished stage'}."
-            " Run the same plan."
-        )
-    if not any(stage.answered for stage in old.stages):
-        raise InputError(f"{refusal}: it answered no request. Use a run that worked instead.")
-    if not set(shapes) & set(theirs):
-        raise InputError(
-            f"{refusal}: they answered other questions. Use the same dataset and seed"
-            f" ({old.fingerprint.dataset}, seed {old.fingerprint.seed}), or record a new baseline."
-        )
-
-
-def baseline_of(run: Run) -> Baseline:
-    stages = [StageEvidence(run, stage.number) for stage in run.stages]
-    finished = [
-        s for s in stages if any(step.name == "main" and step.finished for step in s.saved.steps)
-    ]
-    unusable = None
-    if run.demo:
-        unusable = "is the demo"
-    elif run.narrowed:
-        unusable = "is a partial run, narrowed to some of its gates"
-    elif run.failure or any(stage.failure for stage in run.stages):
-        unusable = "is a partial run that was cut short"
-    summaries = [summary_of(stage) for stage in finished]
-    trend = list(run.baseline.trend[-_TREND:]) if run.baseline else []
-    trend += [
-        TrendPoint(
-            date=f"{run.began:%Y-%m-%d}",
-            accuracy=last.good.count("1") / last.records,
-            records_per_s=last.answered / last.elapsed_s,
-            p99_s=last.latency_s["p99"],
-        )
-        for last in summaries[-1:]
-    ]
-    return Baseline(
-        format=FORMAT,
-        name=run.name,
-        fingerprint=run.fingerprint,
-        gates=run.settings.gates,
-        through=run.through,
-        start_s=run.start_s,
-        stages=summaries,
-        trend=trend,
-        unusable=unusable,
-    )
-
-
-def summary_of(stage: StageEvidence) -> BaselineStage:
-    main = stage.main
-    good = {outcome.id for outcome in main.outcomes if outcome.good}
-    waits = [outcome.wait_s for outcome in main.outcomes] or [math.inf]
-    return BaselineStage(
-        stage=stage.number,
-        records=len(main.ids),
-        batch_size=main.batch_size,
-        questions=stage.run.questions[len(main.ids)],
-        good="".join("1" if id_ in good else "0" for id_ in main.ids),
-        answered=len(main.answered),
-        elapsed_s=main.elapsed_s,
-        latency_s={f"p{p}": _finite(percentile(waits, p)) for p in (95, 99)},
-        least_latency_s={f"p{p}": _finite(percentile_floor(waits, p)) for p in (95, 99)},
-        peak_vram_bytes=main.usage.peak_vram_bytes,
-        peak_ram_bytes=main.usage.peak_ram_bytes,
-    )
-
-
 def _costs(before: BaselineStage, now: BaselineStage, gates: Gates) -> Iterator[Verdict]:
     limit, noise = _allowance("max_throughput_drop", gates)
-    was = before.answered / before.elapsed_s
-    rate = now.answered / now.elapsed_s
+    was = before.records_per_s
+    rate = now.records_per_s
     ok = now.answered / max(now.elapsed_s - noise, 1e-9) >= was * (1 - limit)
     message = (
         f"Throughput went from {units.number(was)} to {units.number(rate)} records a second;"
@@ -211,14 +124,10 @@ def _rise(
     message = (
         f"{what} went from {show(old)} to {show(new)}; gates.{setting} allows {units.share(limit)}."
     )
-    yield decide(ok, message, observed=_finite(new / old - 1), limit=limit, samples=1)
+    yield decide(ok, message, observed=finite(new / old - 1), limit=limit, samples=1)
 
 
 def _allowance(setting: str, gates: Gates) -> tuple[float, float]:
     default, noise = ALLOWANCES[setting]
     asked = getattr(gates, setting)
     return default if asked is None else asked, noise
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

@@ -15,8 +15,8 @@ UNVERIFIED = (
 @gate
 def batch_size(stage: StageEvidence) -> Verdict:
     verdict = each_step(stage.ramp, _reached)
-    main = _reached(stage.main)
-    return verdict if verdict.failed else main  # A full bridge says nothing for the main step.
+    # A full bridge must not stand in for a main step that is unverified.
+    return verdict if verdict.failed else _reached(stage.main)
 
 
 def _reached(step: Step) -> Verdict:

@@ -3,10 +3,11 @@
 from collections import Counter
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.gate import decide, each_step, failed, gate
+from pytest_batchgpu.checks.gate import all_of, decide, each_step, failed, gate
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.settings.schema import Gates
 from pytest_batchgpu.text import one_line, some
 
 
@@ -14,15 +15,20 @@ from pytest_batchgpu.text import one_line, some
 def errors(stage: StageEvidence) -> Verdict:
     if stage.saved.failure:
         return failed(stage.saved.failure)
-    return each_step(_steps(stage), lambda step: error_rate(step, stage.gates.max_error_rate))
+    return each_step(_steps(stage), lambda step: _error_rate(step, stage.gates.max_error_rate))
 
 
 @gate
 def records(stage: StageEvidence) -> Verdict:
-    return each_step(_steps(stage), exactly_once)
+    return each_step(_steps(stage), _exactly_once)
 
 
-def error_rate(step: Step, limit: float) -> Verdict:
+def all_answered(step: Step, gates: Gates) -> Verdict:
+    """Both gates in one, for a step that has a gate of its own."""
+    return all_of([_error_rate(step, gates.max_error_rate), _exactly_once(step)])
+
+
+def _error_rate(step: Step, limit: float) -> Verdict:
     failures = step.failed
     total = len(step.outcomes)
     if not total:
@@ -42,7 +48,7 @@ def error_rate(step: Step, limit: float) -> Verdict:
     return decide(ok, message, observed=rate, limit=limit, samples=total)
 
 
-def exactly_once(step: Step) -> Verdict:
+def _exactly_once(step: Step) -> Verdict:
     seen = Counter(outcome.id for outcome in step.outcomes)
     asked = set(step.ids)
     faults = {

@@ -10,6 +10,7 @@ from pytest_batchgpu.checks.gate import Check
 from pytest_batchgpu.checks.schedule import gates_of
 from pytest_batchgpu.evidence.run import Run, StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import some
 
 
@@ -19,6 +20,12 @@ class Conclusion(Struct, kw_only=True):
     largest_batch_size: int | None
     """Of the stages that passed whole, before any that failed."""
     unproven: list[str]
+
+    def is_acceptable(self, settings: Settings, *, in_ci: bool) -> bool:
+        """Whether the run exits 0."""
+        if self.verdict == "partial":
+            return settings.allow_partial or not in_ci
+        return self.verdict != "fail"
 
 
 def judge_again(run: Run) -> list[Verdict]:

@@ -84,11 +84,11 @@ def _limits(step: Step, gates: Gates) -> Iterator[Verdict]:
 def _no_gross_tail(step: Step, gates: Gates) -> Verdict:
     answered = step.answered
     ratio = gates.max_tail_ratio or DEFAULT_TAIL_RATIO
-    usual_output = max(1, statistics.median(map(_output_length, answered)))
+    usual_output = max(1, statistics.median(outcome.output_length for outcome in answered))
     usual_prompt = max(1, statistics.median(outcome.prompt_chars for outcome in answered))
 
     def for_its_length(outcome: Outcome) -> float:
-        longer = (_output_length(outcome) / usual_output, outcome.prompt_chars / usual_prompt)
+        longer = (outcome.output_length / usual_output, outcome.prompt_chars / usual_prompt)
         return outcome.wait_s / max(1, *longer)
 
     # Failures that the user allows are the errors gate's business, or none could be allowed.
@@ -113,8 +113,3 @@ def _no_gross_tail(step: Step, gates: Gates) -> Verdict:
     observed = p99 if p99 <= GROSS_TAIL_S else min(p99, percentile(map(for_its_length, judged), 99))
     limit = max(GROSS_TAIL_S, ratio * median)
     return decide(ok, message, observed=observed if ok else p99, limit=limit, samples=len(judged))
-
-
-def _output_length(outcome: Outcome) -> int:
-    """Tokens where they are known, because they include reasoning that the text leaves out."""
-    return outcome.output_tokens or outcome.output_chars

@@ -1,7 +1,7 @@
 """The inputs that a real night brings and a typical sample does not."""
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.completeness import error_rate, exactly_once
+from pytest_batchgpu.checks.completeness import all_answered
 from pytest_batchgpu.checks.gate import all_of, decide, gate, within
 from pytest_batchgpu.checks.latency import in_time
 from pytest_batchgpu.checks.pairs import no_drop_between, pair_up
@@ -27,11 +27,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
         why = "there was no room to pad them" if context else "the context limit is unknown"
         ran = f"Only the longest real records ran, because {why}"
         unproven = [] if context else ["Prompts near the context limit: set context_limit."]
-    verdicts = [
-        error_rate(step, stage.gates.max_error_rate),
-        exactly_once(step),
-        in_time(step, stage.gates),
-    ]
+    verdicts = [all_answered(step, stage.gates), in_time(step, stage.gates)]
     # Typical records would dilute a drop in the few long ones, so long ones get their own test.
     pairs = pair_up(stage, step)
     if long := [pair for pair in pairs if pair.after.padded]:
@@ -48,7 +44,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
 def remainder(stage: StageEvidence) -> Verdict:
     step = stage.step("remainder")
     limit = stage.gates.max_drain
-    complete = all_of([error_rate(step, stage.gates.max_error_rate), exactly_once(step)])
+    complete = all_answered(step, stage.gates)
     if complete.failed:
         return complete
     drain = timeline.drain_s(step)

@@ -71,4 +71,4 @@ def _judge(stage: StageEvidence, replica: Replica) -> Iterator[Verdict]:
 
 
 def _seconds_per_token(outcomes: list[Outcome]) -> list[float]:
-    return [o.wait_s / (o.output_tokens or o.output_chars) for o in outcomes if o.error is None]
+    return [o.wait_s / o.output_length for o in outcomes if o.error is None]

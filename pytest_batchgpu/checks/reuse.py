@@ -3,7 +3,7 @@
 from msgspec import Struct, structs
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.completeness import error_rate, exactly_once
+from pytest_batchgpu.checks.completeness import all_answered
 from pytest_batchgpu.checks.gate import all_of, decide, gate, within
 from pytest_batchgpu.checks.pairs import no_drop_between, pair_up
 from pytest_batchgpu.evidence import timeline
@@ -71,7 +71,7 @@ def reuse(stage: StageEvidence) -> Verdict:
         )
     for name, when in MODES.items():
         step = stage.step(name)
-        complete = all_of([error_rate(step, stage.gates.max_error_rate), exactly_once(step)])
+        complete = all_answered(step, stage.gates)
         if complete.failed:
             verdicts.append(
                 structs.replace(complete, message=f"In {name} mode: {complete.message}")

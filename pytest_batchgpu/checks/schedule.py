@@ -21,6 +21,11 @@ RESOURCE_LIMITS = (
 )  # fmt: skip
 
 
+def rank_of(name: str) -> int:
+    """A gate's place within its stage. The user's own come last."""
+    return GATES.index(name) if name in GATES else len(GATES)
+
+
 def window_stage(run: Run) -> int:
     """The run's last rehearsal; without one, its last stage."""
     rehearsals = [stage.number for stage in run.plan[: run.through] if stage.rehearse]

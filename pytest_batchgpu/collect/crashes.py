@@ -69,7 +69,6 @@ def crash_test(
         model = settings.model or ""
         if _takes_url(command):
             engine = rig.warm(settings)
-            engine.reset_cache()
             model = engine.info.model
             proxy = Proxy(engine.engine, model, {text: id_ for text, (id_, _) in unique.items()})
             stack.callback(lambda: rig.loop.submit(proxy.stop()).result() if proxy else None)

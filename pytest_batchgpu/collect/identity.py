@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
-from pytest_batchgpu.rig.defaults import uses_local_gpus, uses_this_machine
+from pytest_batchgpu.rig.locality import uses_local_gpus, uses_this_machine
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.telemetry.nvml import GpuInfo
 from pytest_batchgpu.workload.record import Record

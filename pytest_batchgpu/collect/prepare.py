@@ -4,16 +4,16 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pytest_batchgpu.checks.baseline import ALLOWANCES, baseline_of, refuse_unless_comparable
+from pytest_batchgpu.checks.baseline import ALLOWANCES
 from pytest_batchgpu.collect.crashes import check_job
 from pytest_batchgpu.collect.identity import fingerprint, questions_hash
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.baseline import Baseline
+from pytest_batchgpu.evidence.baseline import refuse_unless_comparable
 from pytest_batchgpu.evidence.lengths import Lengths
-from pytest_batchgpu.evidence.reader import read_baseline_file, read_run
+from pytest_batchgpu.evidence.reader import read_baseline
 from pytest_batchgpu.evidence.run import FORMAT, Run
 from pytest_batchgpu.load.limits import allow_connections
-from pytest_batchgpu.plan import check_stage_exists, make_plan
+from pytest_batchgpu.plan import make_plan
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor, api_key
 from pytest_batchgpu.telemetry.nvml import GpuInfo
@@ -25,7 +25,6 @@ from pytest_batchgpu.workload.workload import Workload, load_workload
 def prepare(
     settings: Settings, through: int, machine: GpuInfo, *, demo: bool
 ) -> tuple[Run, Workload]:
-    check_stage_exists(settings, through)
     check_job(settings.job)
     check_baseline_limits(settings)
     api_key(settings)
@@ -72,20 +71,6 @@ def check_baseline_limits(settings: Settings) -> None:
 
 
 def attach_baseline(run: Run, path: Path) -> None:
-    run.baseline = load_baseline(path)
+    run.baseline = read_baseline(path)
     shapes = [(s.records, s.batch_size, run.questions[s.records]) for s in run.plan[: run.through]]
     refuse_unless_comparable(run.baseline, shapes, run.name)
-
-
-def load_baseline(path: Path) -> Baseline:
-    """From a whole run folder, or from just the baseline.json of one."""
-    if (path / "run.json").is_file() and (path / "records.jsonl").is_file():
-        baseline = baseline_of(read_run(path))
-    elif path.is_file() or (path / "baseline.json").is_file():
-        baseline = read_baseline_file(path if path.is_file() else path / "baseline.json")
-    else:
-        raise InputError(
-            f"{path} is not a baseline. Name a run's folder, or the baseline.json from one."
-        )
-    baseline.name = str(path)
-    return baseline

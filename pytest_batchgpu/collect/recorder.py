@@ -17,7 +17,7 @@ from pytest_batchgpu.load.feed import Observed, Pace, Result
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.stats import percentile
-from pytest_batchgpu.telemetry.sampler import GpuSampler
+from pytest_batchgpu.telemetry.view import GpuSampler
 from pytest_batchgpu.workload.prompts import prompt_length
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.scorers import Score

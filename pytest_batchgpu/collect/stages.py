@@ -14,7 +14,7 @@ from pytest_batchgpu.evidence.run import Stage, StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.plan import PlannedStage
 from pytest_batchgpu.rig.handle import EngineHandle
-from pytest_batchgpu.telemetry.sampler import GpuSampler
+from pytest_batchgpu.telemetry.view import GpuSampler
 
 _WARM_UP_RECORDS = 2
 _WARM_UP_TOKENS = 8

@@ -10,7 +10,7 @@ from pytest_batchgpu.evidence.run import Stage
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.load.feed import Pace
 from pytest_batchgpu.rig.handle import EngineHandle
-from pytest_batchgpu.telemetry.sampler import GpuSampler
+from pytest_batchgpu.telemetry.view import GpuSampler
 
 DEFAULT_RECORDS = 500
 _COMPILE_CACHES = (

@@ -57,7 +57,7 @@ def long_tasks(
 
 def remainder_tasks(workload: Workload, main: Step) -> list[Task]:
     """A full batch and a part-filled one, ending with the records whose answers were longest."""
-    length = {o.id: (o.output_tokens or o.output_chars, o.prompt_chars) for o in main.outcomes}
+    length = {o.id: (o.output_length, o.prompt_chars) for o in main.outcomes}
     records = sorted(workload.records[: len(main.ids)], key=lambda record: length[record.id])
     extra = math.ceil(main.batch_size / 3)
     longest, others = records[-extra:], records[:-extra]

@@ -7,15 +7,10 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.baseline import (
-    counterpart,
-    no_regression,
-    refuse_unless_comparable,
-    shape_of,
-)
-from pytest_batchgpu.collect.prepare import load_baseline
+from pytest_batchgpu.checks.baseline import no_regression
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.baseline import Baseline
+from pytest_batchgpu.evidence.baseline import Baseline, refuse_unless_comparable
+from pytest_batchgpu.evidence.reader import read_baseline
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.report.tables import Table
 from pytest_batchgpu.report.terminal import aligned
@@ -25,7 +20,7 @@ from pytest_batchgpu.text import inert
 
 
 def main(arguments: argparse.Namespace) -> int:
-    runs = [load_baseline(path) for path in (arguments.old, *arguments.newer)]
+    runs = [read_baseline(path) for path in (arguments.old, *arguments.newer)]
     for assignment in arguments.set:
         if not assignment.startswith("gates."):
             raise InputError(
@@ -38,8 +33,8 @@ def main(arguments: argparse.Namespace) -> int:
             raise InputError(
                 f"Cannot compare {new.name}: it {new.unusable}. Use a whole run instead."
             )
-        refuse_unless_comparable(old, [shape_of(stage) for stage in new.stages], new.name)
-    tests = sum(counterpart(old, stage) is not None for old, new in pairs for stage in new.stages)
+        refuse_unless_comparable(old, [stage.shape for stage in new.stages], new.name)
+    tests = sum(old.counterpart(stage) is not None for old, new in pairs for stage in new.stages)
 
     regressed: list[str] = []
     for old, new in pairs:
@@ -70,13 +65,13 @@ def _judge(old: Baseline, new: Baseline, gates: Gates, alpha: float) -> list[Ver
     uncompared = Verdict(verdict="skip", message="Only one of the two runs has this stage.")
     verdicts = [
         structs.replace(
-            no_regression(old, new, stage, gates, alpha) if counterpart(old, stage) else uncompared,
+            no_regression(old, new, stage, gates, alpha) if old.counterpart(stage) else uncompared,
             stage=stage.stage,
         )
         for stage in new.stages
     ]
     for stage in old.stages:
-        if not counterpart(new, stage):
+        if not new.counterpart(stage):
             # A run that stopped at a failure must not pass for having less to compare.
             stopped = Verdict(
                 verdict="fail", message="The newer run failed before it reached this stage."
@@ -90,19 +85,19 @@ def _judge(old: Baseline, new: Baseline, gates: Gates, alpha: float) -> list[Ver
 
 def _trend(runs: Sequence[Baseline], regressed: Sequence[str]) -> Table:
     """At the last stage that all the runs share, or else at each one's own last."""
-    shared = [stage for stage in runs[0].stages if all(counterpart(run, stage) for run in runs)]
+    shared = [stage for stage in runs[0].stages if all(run.counterpart(stage) for run in runs)]
     table = [
         ["run", "records", "batch", "accuracy", "records/s", "p99", "VRAM", "RAM", "cold start", ""]
     ]
     for run in runs:
-        stage = (counterpart(run, shared[-1]) if shared else None) or run.stages[-1]
+        stage = (run.counterpart(shared[-1]) if shared else None) or run.stages[-1]
         table.append(
             [
                 run.name,
                 f"{stage.records:,}",
                 str(stage.batch_size),
-                units.share(stage.good.count("1") / stage.records),
-                units.number(stage.answered / stage.elapsed_s),
+                units.share(stage.accuracy),
+                units.number(stage.records_per_s),
                 units.duration(stage.latency_s["p99"] or float("inf")),
                 units.size(stage.peak_vram_bytes),
                 units.size(stage.peak_ram_bytes),

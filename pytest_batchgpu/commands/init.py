@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.baseline import baseline_of
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.evidence.run import Run, StageEvidence
+from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.settings.schema import DEFAULT_STAGES
 from pytest_batchgpu.stats import percentile, wilson
 from pytest_batchgpu.text import inert

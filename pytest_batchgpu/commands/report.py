@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from pytest_batchgpu.checks.conclusion import judge_again
+from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.collect.prepare import (
     attach_baseline,
     attach_real_input,
@@ -14,7 +15,6 @@ from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.report.document import build_report
 from pytest_batchgpu.report.files import write_reports
 from pytest_batchgpu.report.terminal import summary_lines, verdict_line
-from pytest_batchgpu.rig.defaults import in_ci
 from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.workload.workload import load_workload
 
@@ -50,5 +50,4 @@ def main(arguments: argparse.Namespace) -> int:
         if gate.failed or gate.name == "window":
             print(f"{gate.verdict.upper()} {gate.name}[stage{gate.stage}]\n{gate.message}\n")
     print(*summary_lines(report, arguments.folder), verdict_line(report), sep="\n")
-    refused = report.verdict == "partial" and in_ci() and not run.settings.allow_partial
-    return 1 if refused or report.verdict == "fail" else 0
+    return 0 if report.is_acceptable(run.settings, in_ci=in_ci()) else 1

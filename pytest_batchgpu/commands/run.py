@@ -7,13 +7,14 @@ import glob
 import signal
 import sys
 import tempfile
-from datetime import datetime, time, timedelta
+from datetime import datetime
 from pathlib import Path
 
 import uvloop
 from msgspec import structs
 
 from pytest_batchgpu import units
+from pytest_batchgpu.engines.patience import start_in_time
 from pytest_batchgpu.engines.pool import Pool
 from pytest_batchgpu.engines.process import Site
 from pytest_batchgpu.engines.protocol import Engine
@@ -21,6 +22,7 @@ from pytest_batchgpu.errors import EngineError, InputError
 from pytest_batchgpu.jobs.batchfile import BatchInput
 from pytest_batchgpu.jobs.journal import Journal
 from pytest_batchgpu.jobs.runner import Policy, Runner
+from pytest_batchgpu.jobs.until import parse_until
 from pytest_batchgpu.load.limits import allow_connections
 from pytest_batchgpu.report.progress import ProgressMeter
 from pytest_batchgpu.rig.replicas import build_engine
@@ -59,23 +61,6 @@ def main(arguments: argparse.Namespace) -> int:
         job.say(f"Cannot write to {arguments.output}: {error.strerror}. Free some space.")
         return job.conclude() or WORK_LEFT
     return job.conclude()
-
-
-def parse_until(text: str, now: datetime) -> datetime:
-    """The next such time of day, a date and time, or a duration from now. Local unless it says."""
-    with contextlib.suppress(ValueError, OverflowError):
-        if ":" not in text:
-            return now + timedelta(seconds=units.parse_duration(text))
-    with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(text).astimezone()
-    try:
-        clock = time.fromisoformat(text.zfill(5))
-    except ValueError:
-        raise InputError(
-            f"Cannot read --until {text}. Write 05:30, 2027-01-31T05:30 or 2h."
-        ) from None
-    days = (now.date() + timedelta(days=ahead) for ahead in (-1, 0, 1, 2))
-    return next(at for day in days if (at := datetime.combine(day, clock).astimezone()) > now)
 
 
 class _Job:
@@ -130,12 +115,7 @@ class _Job:
 
     async def _start(self, engine: Engine) -> None:
         try:
-            async with asyncio.timeout(self._settings.start_timeout):
-                model = (await engine.start()).model
-        except TimeoutError:
-            raise EngineError(
-                f"The engine did not start within start_timeout.{engine.log_tail()}"
-            ) from None
+            model = (await start_in_time(engine, self._settings)).model
         except EngineError as error:
             raise EngineError(self._redact(str(error))) from None
         if others := sorted(self._batch.models - {model}):

@@ -1,9 +1,15 @@
 """As much of a run as a later comparison needs. It is small enough to commit."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
+from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.settings.schema import Gates
+
+Shape = tuple[int, int, str]
+"""A stage's records, batch size, and the hash of its questions."""
 
 
 class BaselineStage(Struct, kw_only=True):
@@ -28,6 +34,18 @@ class BaselineStage(Struct, kw_only=True):
         if not whole or not {"p95", "p99"} <= self.latency_s.keys() & self.least_latency_s.keys():
             raise ValueError("a stage's figures do not fit together")
 
+    @property
+    def shape(self) -> Shape:
+        return self.records, self.batch_size, self.questions
+
+    @property
+    def accuracy(self) -> float:
+        return self.good.count("1") / self.records
+
+    @property
+    def records_per_s(self) -> float:
+        return self.answered / self.elapsed_s
+
 
 class TrendPoint(Struct, kw_only=True):
     """A run's last stage."""
@@ -50,3 +68,29 @@ class Baseline(Struct, kw_only=True):
     """This run, after its own baseline's trend. So a committed baseline remembers its past."""
     unusable: str | None = None
     """Why this run cannot be compared."""
+
+    def counterpart(self, stage: BaselineStage) -> BaselineStage | None:
+        """Our stage that can be paired with another run's ``stage``."""
+        same = [each for each in self.stages if each.shape == stage.shape]
+        return min(same, key=lambda each: abs(each.stage - stage.stage), default=None)
+
+
+def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) -> None:
+    refusal = f"Cannot compare {name} with {old.name}"
+    if old.unusable:
+        raise InputError(f"{refusal}: {old.name} {old.unusable}. Use a whole run instead.")
+    theirs = [stage.shape for stage in old.stages]
+    if not {shape[:2] for shape in shapes} & {shape[:2] for shape in theirs}:
+        sizes = ", ".join(f"{records} records at batch {size}" for records, size, _ in theirs)
+        raise InputError(
+            f"{refusal}: they have no stage in common."
+            f" {old.name} has {sizes or 'no finished stage'}."
+            " Run the same plan."
+        )
+    if not any(stage.answered for stage in old.stages):
+        raise InputError(f"{refusal}: it answered no request. Use a run that worked instead.")
+    if not set(shapes) & set(theirs):
+        raise InputError(
+            f"{refusal}: they answered other questions. Use the same dataset and seed"
+            f" ({old.fingerprint.dataset}, seed {old.fingerprint.seed}), or record a new baseline."
+        )

@@ -11,6 +11,7 @@ from pytest_batchgpu.evidence.baseline import Baseline
 from pytest_batchgpu.evidence.run import FORMAT, Run
 from pytest_batchgpu.evidence.samples import Sample
 from pytest_batchgpu.evidence.steps import Line, Outcome
+from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.files.lines import read_lines, read_text
 
 T = TypeVar("T")
@@ -34,8 +35,18 @@ def read_run(folder: Path) -> Run:
     return run
 
 
-def read_baseline_file(file: Path) -> Baseline:
-    return _document(file, Baseline)
+def read_baseline(path: Path) -> Baseline:
+    """From a whole run folder, or from just the baseline.json of one."""
+    if (path / "run.json").is_file() and (path / "records.jsonl").is_file():
+        baseline = baseline_of(read_run(path))
+    elif path.is_file() or (path / "baseline.json").is_file():
+        baseline = _document(path if path.is_file() else path / "baseline.json", Baseline)
+    else:
+        raise InputError(
+            f"{path} is not a baseline. Name a run's folder, or the baseline.json from one."
+        )
+    baseline.name = str(path)
+    return baseline
 
 
 def read_texts(folder: Path) -> Iterator[Line]:

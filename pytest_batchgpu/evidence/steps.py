@@ -43,6 +43,11 @@ class Outcome(Struct, kw_only=True, gc=False):
         return self.correct
 
     @property
+    def output_length(self) -> int:
+        """Tokens where they are known, because they include reasoning that the text leaves out."""
+        return self.output_tokens or self.output_chars
+
+    @property
     def wait_s(self) -> float:
         return math.inf if self.latency_s is None else self.latency_s
 

@@ -51,7 +51,7 @@ def drift(step: Step) -> float | None:
     if third < 5:
         return None
     early, late = (
-        sum(o.output_tokens or o.output_chars for o in part) / sum(o.wait_s for o in part)
+        sum(o.output_length for o in part) / sum(o.wait_s for o in part)
         for part in (steady[:third], steady[-third:])
     )
     return 1 - late / early

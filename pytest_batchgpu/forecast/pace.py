@@ -96,8 +96,7 @@ def _continuous(outcomes: list[Outcome], batch_size: int) -> tuple[list[Outcome]
         return outcomes, 1.0, False
     # Too short for that. Ask how long all of them would have taken at the early ones' speed.
     sizes, early_sizes = (
-        np.array([o.output_tokens or o.output_chars for o in each], float)
-        for each in (answered, early)
+        np.array([o.output_length for o in each], float) for each in (answered, early)
     )
     early_times = np.array([outcome.wait_s for outcome in early])
     spread = early_sizes.var()

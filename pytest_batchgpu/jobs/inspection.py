@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_batchgpu.files.rows import Row, suffix_of
-from pytest_batchgpu.jobs.audit import Audit, Tally
 from pytest_batchgpu.jobs.outputs import OutputReader, data_files
+from pytest_batchgpu.jobs.tally import Audit, Tally
 
 
 class Inspection(NamedTuple):

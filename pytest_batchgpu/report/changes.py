@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_batchgpu.checks.baseline import counterpart, summary_of
 from pytest_batchgpu.checks.pairs import pair_up
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.reader import read_texts
 from pytest_batchgpu.evidence.run import Run, StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome
+from pytest_batchgpu.evidence.summary import summary_of
 
 MAX_SHOWN = 400
 _MAX_CHARS = 1500
@@ -68,7 +68,7 @@ def _find(run: Run) -> Iterator[_Found]:
                     label = f"stage {before.stage} {before.step}, batch {size}"
                     yield _Found(after, step.batch_size, _key(before), label, False)
             compared = run.baseline and step.name == "main" and step.finished
-            if compared and run.baseline and (old := counterpart(run.baseline, summary_of(stage))):
+            if compared and run.baseline and (old := run.baseline.counterpart(summary_of(stage))):
                 flags = dict(zip(step.ids, old.good, strict=True))
                 for after in step.outcomes:
                     if (flags.get(after.id) == "1") != after.good:

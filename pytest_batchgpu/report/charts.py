@@ -4,7 +4,6 @@ import html
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from pytest_batchgpu.evidence.baseline import TrendPoint
 from pytest_batchgpu.evidence.forecast import Forecast
@@ -12,8 +11,8 @@ from pytest_batchgpu.evidence.samples import Sample
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.trials import Resume
 from pytest_batchgpu.report.document import Report
+from pytest_batchgpu.report.plotly import Figure, bar_figure, bar_trace, line_trace, plain_figure
 
-Figure = dict[str, Any]
 MAX_POINTS = 1200
 _MAX_TRIALS = 24
 _PHASES = {
@@ -29,33 +28,35 @@ def by_batch_size(report: Report) -> Iterator[Figure]:
     if not stages:
         return
     x = [f"{stage.batch_size}<br>stage {stage.stage}" for stage in stages]
-    speeds = [_line("answered", x, [stage.records_per_s for stage in stages], ".4g", "/s")]
+    speeds = [line_trace("answered", x, [stage.records_per_s for stage in stages], ".4g", "/s")]
     if scored := [stage for stage in stages if stage.accuracy_interval]:
-        speeds.append(_line("correct", x, [stage.correct_per_s for stage in stages], ".4g", "/s"))
-    yield _figure("Throughput", speeds, "batch size", "records a second")
+        speeds.append(
+            line_trace("correct", x, [stage.correct_per_s for stage in stages], ".4g", "/s")
+        )
+    yield plain_figure("Throughput", speeds, "batch size", "records a second")
     if scored:
         y = [(stage.correct or 0) / stage.records for stage in scored]
         bounds = [stage.accuracy_interval or (0, 0) for stage in scored]
-        trace = _line("accuracy", x, y, ".1%")
+        trace = line_trace("accuracy", x, y, ".1%")
         trace["customdata"] = bounds
         trace["hovertemplate"] = "%{y:.1%} (%{customdata[0]:.1%} to %{customdata[1]:.1%})"
         trace["error_y"] = {
             "array": [high - value for value, (_, high) in zip(y, bounds, strict=True)],
             "arrayminus": [value - low for value, (low, _) in zip(y, bounds, strict=True)],
         }
-        figure = _figure("Accuracy, with 95% intervals", [trace], "batch size", "")
+        figure = plain_figure("Accuracy, with 95% intervals", [trace], "batch size", "")
         figure["layout"]["yaxis"]["tickformat"] = ".0%"
         if floor := next((gate.limit for gate in report.gates if gate.name == "accuracy"), None):
             figure["data"].append(
-                _line("floor", x, [floor] * len(x), ".1%")
+                line_trace("floor", x, [floor] * len(x), ".1%")
                 | {"mode": "lines", "line": {"dash": "dash"}}
             )
         yield figure
     tails = [
-        _line(name, x, [s.latency_s[name] for s in stages], ".4g", " s")
+        line_trace(name, x, [s.latency_s[name] for s in stages], ".4g", " s")
         for name in ("p50", "p95", "p99")
     ]
-    yield _figure("Latency", tails, "batch size", "seconds")
+    yield plain_figure("Latency", tails, "batch size", "seconds")
 
 
 def over_time(samples: Sequence[Sample], prefix: str = "") -> Iterator[Figure]:
@@ -66,7 +67,7 @@ def over_time(samples: Sequence[Sample], prefix: str = "") -> Iterator[Figure]:
         scale: float, unit: str, **series: list[float | None] | list[int | None]
     ) -> list[Figure]:
         return [
-            _line(name.replace("_", " "), t, [v and v * scale for v in values], ".4g", unit)
+            line_trace(name.replace("_", " "), t, [v and v * scale for v in values], ".4g", unit)
             | {"mode": "lines"}
             for name, values in series.items()
             if any(value is not None for value in values)
@@ -88,7 +89,7 @@ def over_time(samples: Sequence[Sample], prefix: str = "") -> Iterator[Figure]:
     }
     for (title, unit), traces in charts.items():
         if traces:
-            figure = _figure(prefix + title, traces, "seconds", unit)
+            figure = plain_figure(prefix + title, traces, "seconds", unit)
             _shade_phases(figure, samples)
             figure["wide"], figure["layout"]["height"] = True, 220
             yield figure
@@ -103,9 +104,9 @@ def study(report: Report, steps: Sequence[Step], samples: Sequence[Sample]) -> I
     rest = [
         mode.wall_clock_s - load for mode, load in zip(report.reuse.values(), loading, strict=True)
     ]
-    yield _bars(
+    yield bar_figure(
         "Wall-clock time",
-        [_bar("starting engines", modes, loading), _bar("the rest", modes, rest)],
+        [bar_trace("starting engines", modes, loading), bar_trace("the rest", modes, rest)],
         "seconds",
     )
     longest = max(step.elapsed_s for step in steps)
@@ -120,7 +121,7 @@ def stops(resume: Resume) -> Figure:
     """One row for each schedule: when the job ran, and where it was stopped."""
     trials = resume.trials[:_MAX_TRIALS]
     names = [f"{n}. {'live' if trial.live else 'replay'}" for n, trial in enumerate(trials, 1)]
-    running = _bar("job", names, [trial.elapsed_s for trial in trials])
+    running = bar_trace("job", names, [trial.elapsed_s for trial in trials])
     running |= {
         "hovertext": [trial.schedule for trial in trials],
         "hovertemplate": "%{hovertext}: %{x:.3g} s",
@@ -137,19 +138,19 @@ def stops(resume: Resume) -> Figure:
         "hovertext": [f"{s.stop}: {s.finished} finished, {s.redone} redone" for _, s in marks],
         "hovertemplate": "%{hovertext}",
     }
-    return _bars("Stops and restarts", [running, stopped], "seconds", rows=len(trials))
+    return bar_figure("Stops and restarts", [running, stopped], "seconds", rows=len(trials))
 
 
 def window_bar(forecast: Forecast) -> Figure:
     scale, unit = (3600, "hours") if forecast.length_s > 7200 else (60, "minutes")
     parts = [
-        _bar(name, ["average night"], [s / scale])
+        bar_trace(name, ["average night"], [s / scale])
         for name, s in forecast.spent_s.items()
         if 0 < s < math.inf
     ]
     ends = {"95th percentile": forecast.forecast_s["p95"], "at peak speed": forecast.naive_s}
-    finish = _bar("finish", list(ends), [seconds / scale for seconds in ends.values()])
-    figure = _bars(
+    finish = bar_trace("finish", list(ends), [seconds / scale for seconds in ends.values()])
+    figure = bar_figure(
         "Where the time goes",
         [*parts, finish | {"marker": {"color": "var(--soft)"}, "showlegend": False}],
         unit,
@@ -183,15 +184,18 @@ def window_bar(forecast: Forecast) -> Figure:
 
 def trend(points: Sequence[TrendPoint]) -> Iterator[Figure]:
     x = [f"{n}. {html.escape(point.date)}" for n, point in enumerate(points, 1)]
-    accuracy = _figure(
-        "Accuracy by run", [_line("accuracy", x, [p.accuracy for p in points], ".1%")], "", ""
+    accuracy = plain_figure(
+        "Accuracy by run", [line_trace("accuracy", x, [p.accuracy for p in points], ".1%")], "", ""
     )
     accuracy["layout"]["yaxis"]["tickformat"] = ".0%"
     yield accuracy
-    speed = _line("answered", x, [point.records_per_s for point in points], ".4g", "/s")
-    yield _figure("Throughput by run", [speed], "", "records a second")
-    yield _figure(
-        "Latency by run", [_line("p99", x, [p.p99_s for p in points], ".4g", " s")], "", "seconds"
+    speed = line_trace("answered", x, [point.records_per_s for point in points], ".4g", "/s")
+    yield plain_figure("Throughput by run", [speed], "", "records a second")
+    yield plain_figure(
+        "Latency by run",
+        [line_trace("p99", x, [p.p99_s for p in points], ".4g", " s")],
+        "",
+        "seconds",
     )
 
 
@@ -211,51 +215,3 @@ def _shade_phases(figure: Figure, samples: Sequence[Sample]) -> None:
             )  # fmt: skip
         start = last.t
     figure["layout"]["shapes"] = shapes
-
-
-def _line(
-    name: str, x: Sequence[object], y: Sequence[object], digits: str, unit: str = ""
-) -> Figure:
-    return {
-        "name": name,
-        "x": x,
-        "y": y,
-        "mode": "lines+markers",
-        "hovertemplate": f"%{{y:{digits}}}{unit}",
-    }
-
-
-def _bar(name: str, rows: Sequence[str], values: Sequence[float]) -> Figure:
-    return {
-        "type": "bar",
-        "orientation": "h",
-        "name": name,
-        "y": rows,
-        "x": values,
-        "hovertemplate": "%{x:.4g}",
-    }
-
-
-def _bars(title: str, traces: list[Figure], unit: str, rows: int = 2) -> Figure:
-    figure = _figure(title, traces, unit, "")
-    figure["wide"] = rows > 2
-    figure["layout"] |= {
-        "barmode": "stack",
-        "hovermode": "closest",
-        "height": max(280, 150 + 24 * rows),
-    }
-    figure["layout"]["yaxis"] |= {"autorange": "reversed", "type": "category"}
-    return figure
-
-
-def _figure(title: str, traces: list[Figure], x: str, y: str) -> Figure:
-    layout = {
-        "xaxis": {
-            "title": {"text": x},
-            "type": "linear" if x in ("seconds", "minutes", "hours") else "category",
-        },
-        "yaxis": {"title": {"text": y}, "rangemode": "tozero"},
-        "hovermode": "x unified",
-        "height": 280,
-    }
-    return {"title": title, "data": traces, "layout": layout}

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from pytest_batchgpu.checks.conclusion import Conclusion, conclude
 from pytest_batchgpu.checks.pairs import pair_up
 from pytest_batchgpu.checks.reuse import MODES, Mode, mode_of
-from pytest_batchgpu.checks.schedule import GATES, window_stage
+from pytest_batchgpu.checks.schedule import rank_of, window_stage
 from pytest_batchgpu.checks.window import forecast_of
 from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
@@ -86,14 +86,13 @@ def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str]
         for step in stage.steps
     ]
     stages = [each for each in figures if each.step == "main"]
-    order = {name: place for place, name in enumerate(GATES)}
     return Report(
         **structs.asdict(conclude(run, verdicts)),
         format=FORMAT,
         demo=run.demo,
         stages=stages,
         steps=[each for each in figures if each.step != "main"],
-        gates=sorted(verdicts, key=lambda each: (each.stage, order.get(each.name, len(order)))),
+        gates=sorted(verdicts, key=lambda each: (each.stage, rank_of(each.name))),
         throughput_peaks_at=_peak(stages),
         start_s=run.start_s,
         replicas=list(_replicas(run)),

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from pytest_batchgpu.checks.baseline import baseline_of
 from pytest_batchgpu.evidence.run import Run
+from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.files.atomic import write_atomically
 from pytest_batchgpu.report.document import Report
 from pytest_batchgpu.report.markdown import render_markdown

@@ -6,10 +6,10 @@ from pathlib import Path
 import jinja2
 import msgspec
 
-from pytest_batchgpu.checks.baseline import baseline_of
 from pytest_batchgpu.evidence.reader import read_samples
 from pytest_batchgpu.evidence.run import Run, StageEvidence
 from pytest_batchgpu.evidence.samples import Thinned
+from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.report import charts
 from pytest_batchgpu.report.changes import changed_answers
 from pytest_batchgpu.report.document import Report

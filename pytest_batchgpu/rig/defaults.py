@@ -1,31 +1,14 @@
 """Chooses the engine and the model that the settings leave open."""
 
 import importlib.util
-import ipaddress
-import os
 import shutil
-from urllib.parse import urlsplit
 
 from msgspec import structs
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.settings.schema import Job, Settings, StageSettings
+from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.telemetry.nvml import GpuInfo
 
-DEMO = Settings(
-    engine="transformers",
-    model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    dataset="practice",
-    max_tokens=32,
-    context_limit=384,
-    stage=(
-        StageSettings(records=8, batch_size=4),
-        StageSettings(records=16, batch_size=8),
-        StageSettings(records=16, batch_size=12, rehearse=True),
-        StageSettings(records=32, batch_size=12, reference_batch_size=8),
-    ),
-    job=Job(schedules=4),
-)
 _MODELS = [
     (22 * 2**30, "Qwen/Qwen2.5-7B-Instruct"),
     (6 * 2**30, "Qwen/Qwen2.5-1.5B-Instruct"),
@@ -36,15 +19,6 @@ _NEEDS = {
     "vllm-serve": (["vllm"], "vllm"),
     "transformers": (["torch", "transformers"], "cpu"),
 }
-
-
-def in_ci() -> bool:
-    return os.environ.get("CI", "").lower() not in ("", "0", "false")
-
-
-def falls_back_to_demo(settings: Settings, machine: GpuInfo) -> bool:
-    configured = structs.replace(settings, out=None) != Settings()
-    return not (configured or machine.has_driver or in_ci())
 
 
 def resolve(settings: Settings, machine: GpuInfo) -> Settings:
@@ -71,26 +45,6 @@ def resolve(settings: Settings, machine: GpuInfo) -> Settings:
             " another --gpu-engine."
         )
     return settings
-
-
-def uses_this_machine(settings: Settings) -> bool:
-    if not settings.urls:
-        return not settings.ray_address
-    if settings.server_is_local is not None:
-        return settings.server_is_local
-    return all(_is_loopback(urlsplit(url).hostname or "") for url in settings.urls)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
-def uses_local_gpus(settings: Settings) -> bool:
-    return uses_this_machine(settings) and settings.engine_args.get("device") != "cpu"
 
 
 def _with_a_model(settings: Settings, machine: GpuInfo) -> Settings:

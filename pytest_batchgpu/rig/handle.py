@@ -1,12 +1,11 @@
 """A started engine, as tests see it."""
 
-import asyncio
 import queue
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-from pytest_batchgpu import units
+from pytest_batchgpu.engines.patience import reset_in_time, start_in_time
 from pytest_batchgpu.engines.protocol import Body, Completion, Engine, EngineInfo, Gauges
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import NodeReading
@@ -18,7 +17,6 @@ from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.record import Record
 
-T = TypeVar("T")
 DEFAULT_BATCH_SIZE = 256
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
 
@@ -95,9 +93,7 @@ class EngineHandle:
 
     def reset_cache(self) -> bool:
         """Forget cached prefixes. False if this engine cannot be made to."""
-        return self._loop.call(
-            self._in_time(self.engine.reset_cache(), "reset its cache", "stall_timeout")
-        )
+        return self._loop.call(reset_in_time(self.engine, self.settings))
 
     def stop(self) -> None:
         if not self._stopped:
@@ -107,7 +103,7 @@ class EngineHandle:
 
     def start(self) -> None:
         began = time.monotonic()
-        self.info = self._loop.call(self._in_time(self.engine.start(), "start", "start_timeout"))
+        self.info = self._loop.call(start_in_time(self.engine, self.settings))
         self.start_s = time.monotonic() - began
 
     def stream(self, bodies: Iterable[Body], pace: Pace, observed: Observed) -> Iterator[Result]:
@@ -151,14 +147,3 @@ class EngineHandle:
             return prompter.body(Record("", "", None, body=body)) | body
         plain = {"prompt": prompt} if not settings.prompt.chat else None
         return prompter.body(Record("", prompt, None, body=plain))
-
-    async def _in_time(self, job: Coroutine[Any, Any, T], what: str, setting: str) -> T:
-        limit = getattr(self.settings, setting)
-        try:
-            async with asyncio.timeout(limit):
-                return await job
-        except TimeoutError:
-            raise EngineError(
-                f"The engine did not {what} within {units.duration(limit)}. If it is only slow,"
-                f" raise {setting}.{self.engine.log_tail()}"
-            ) from None

@@ -12,7 +12,8 @@ from pytest_batchgpu.engines.protocol import Engine
 from pytest_batchgpu.engines.wire import Endpoint
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.samples import Replica
-from pytest_batchgpu.rig.cluster import Cluster, RayEngine
+from pytest_batchgpu.rig.cluster import Cluster
+from pytest_batchgpu.rig.remote import RayEngine
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.telemetry.nvml import GpuInfo
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.process import Site
 from pytest_batchgpu.errors import BatchGpuError, EngineError, OutOfTime
-from pytest_batchgpu.rig.defaults import resolve, uses_local_gpus
+from pytest_batchgpu.rig.defaults import resolve
 from pytest_batchgpu.rig.gpus import GpuClaim
 from pytest_batchgpu.rig.handle import EngineHandle
+from pytest_batchgpu.rig.locality import uses_local_gpus
 from pytest_batchgpu.rig.loop import Loop
 from pytest_batchgpu.rig.replicas import build_engine
 from pytest_batchgpu.settings.schema import Settings
@@ -48,9 +49,9 @@ class Rig:
         self.loop = Loop(self.heartbeat)
 
     def warm(self, settings: Settings) -> EngineHandle:
-        """The engine that tests share. Started again if it died, or has other settings."""
+        """The shared engine, with an empty cache. Restarted if it died, or has other settings."""
         settings = resolve(settings, self.nvml.info)
-        if self._warm and not (self._warm.settings == settings and _answers(self._warm)):
+        if self._warm and not (self._warm.settings == settings and _resets(self._warm)):
             self.park()
         if self._warm is None:
             if self._failed_start and self._failed_start[0] == settings:
@@ -58,6 +59,7 @@ class Rig:
             self._refuse_sharing()
             try:
                 self._warm = self._start(settings, {})
+                self._warm.reset_cache()  # A server that we only attached to has a past.
             except BatchGpuError as error:
                 self._failed_start = settings, error
                 raise
@@ -148,7 +150,7 @@ class Rig:
                 self.leaks.append(leak)
 
 
-def _answers(engine: EngineHandle) -> bool:
+def _resets(engine: EngineHandle) -> bool:
     """A worker that was killed a moment ago still looks alive, until it is asked something."""
     with contextlib.suppress(EngineError):
         if engine.alive:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pytest_batchgpu.checks.conclusion import left_out
+from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.collect.prepare import prepare
 from pytest_batchgpu.collect.recorder import Recorder
 from pytest_batchgpu.collect.stages import StageCollector
@@ -18,13 +19,13 @@ from pytest_batchgpu.plan import check_stage_exists
 from pytest_batchgpu.report.document import Report, build_report
 from pytest_batchgpu.report.files import write_report_json, write_reports
 from pytest_batchgpu.report.terminal import summary_lines, verdict_line
-from pytest_batchgpu.rig.defaults import in_ci, resolve
+from pytest_batchgpu.rig.defaults import resolve
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.session.collection import SuiteCollection
 from pytest_batchgpu.session.gates import GateItems
 from pytest_batchgpu.session.state import State
 from pytest_batchgpu.settings.secrets import Redactor
-from pytest_batchgpu.telemetry.sampler import GpuSampler
+from pytest_batchgpu.telemetry.view import GpuSampler
 from pytest_batchgpu.text import inert
 
 NAME = "batchgpu-run"
@@ -165,14 +166,11 @@ class GatedRun:
             self._report = build_report(run, verdicts)
         finally:
             self._state.close()
-        refused = self._report.verdict == "partial" and in_ci() and not run.settings.allow_partial
-        if refused:
-            self._report.reason += " In CI that fails, unless allow_partial is set."
-        if (refused or self._report.verdict == "fail") and status in (
-            0,
-            pytest.ExitCode.NO_TESTS_COLLECTED,
-        ):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if not self._report.is_acceptable(run.settings, in_ci=in_ci()):
+            if self._report.verdict == "partial":
+                self._report.reason += " In CI that fails, unless allow_partial is set."
+            if status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _shown(self, folder: Path) -> Path:
         here = self._config.invocation_params.dir

@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 
 from pytest_batchgpu.checks.conclusion import label, not_reached
-from pytest_batchgpu.checks.schedule import GATES, gates_of
+from pytest_batchgpu.checks.schedule import GATES, gates_of, rank_of
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.session.collection import is_built_in
@@ -45,9 +45,7 @@ class GateItems:
         metafunc.parametrize(_FIXTURE, stages, ids=[f"stage{n}" for n in stages], indirect=True)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_pycollect_makeitem(
-        self, collector: pytest.Collector, name: str
-    ) -> Generator[None, object, object]:
+    def pytest_pycollect_makeitem(self) -> Generator[None, object, object]:
         """A built-in gate that no stage has is left out, and not shown as skipped."""
         made = yield
         if isinstance(made, list):
@@ -70,13 +68,8 @@ class GateItems:
                 )
         gates = sum(map(bool, map(stage_of, items)))
         yield
-        order = {name: place for place, name in enumerate(GATES)}
-
-        def place(item: pytest.Item) -> tuple[int, int]:
-            rank = order[name_of(item)] if is_built_in(item) else len(order)
-            return stage_of(item) or self._run.through + 1, rank
-
-        items.sort(key=place)
+        last = self._run.through + 1
+        items.sort(key=lambda item: (stage_of(item) or last, rank_of(name_of(item))))
         self._selected = [item for item in items if stage_of(item)]
         own = [item for item in self._selected if not is_built_in(item)]
         self._run.user_gates_asked = [label(name_of(item), stage_of(item)) for item in own]

@@ -2,6 +2,8 @@
 
 import pytest
 
+_ENGINES = {"warm_engine", "fresh_engine", "engine_factory"}
+
 
 def group_by_engine(items: list[pytest.Item]) -> None:
     """Warm tests first, grouped by their marker, then fresh ones. Other tests keep their places."""
@@ -11,11 +13,9 @@ def group_by_engine(items: list[pytest.Item]) -> None:
         marker = repr([mark.kwargs for mark in item.iter_markers("gpu_engine")])
         return "warm_engine" not in _fixtures(item), markers.setdefault(marker, len(markers))
 
-    engines = {"warm_engine", "fresh_engine", "engine_factory"}
-    places = [place for place, item in enumerate(items) if engines & _fixtures(item)]
-    for place, item in zip(
-        places, sorted((items[place] for place in places), key=cost), strict=True
-    ):
+    places = [place for place, item in enumerate(items) if _ENGINES & _fixtures(item)]
+    grouped = sorted((items[place] for place in places), key=cost)
+    for place, item in zip(places, grouped, strict=True):
         items[place] = item
 
 

@@ -1,20 +1,19 @@
 """What the fixtures of one pytest session share. It is made when the first of them is used."""
 
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from types import FrameType
 
 import msgspec
 import pytest
 
+from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.errors import BatchGpuError
 from pytest_batchgpu.report.progress import ProgressMeter
-from pytest_batchgpu.rig.defaults import DEMO, falls_back_to_demo, in_ci
+from pytest_batchgpu.rig.demo import DEMO, falls_back_to_demo
 from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.session.signals import sigterm_as_interrupt
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.sources import load_settings
@@ -68,7 +67,7 @@ class State:
         return Redactor(self.settings).arguments(given)
 
     def open_rig(self, logs: Path) -> Rig:
-        self._cleanup.enter_context(_sigterm_as_interrupt())
+        self._cleanup.enter_context(sigterm_as_interrupt())
         self._rig = Rig(self.settings, self.nvml, logs, self.note)
         self._rig.on_heartbeat = self.meter.tick
         self._cleanup.callback(self._rig.close)
@@ -133,22 +132,3 @@ def _read_settings(config: pytest.Config) -> Settings:
 def _is_a_terminal(config: pytest.Config) -> bool:
     terminal = config.pluginmanager.get_plugin("terminalreporter")
     return not in_ci() and bool(terminal.isatty() if terminal else sys.stdout.isatty())
-
-
-@contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
-    """By default SIGTERM skips every teardown and report. Make it end the run as Ctrl-C does."""
-
-    def interrupt(_number: int, _frame: FrameType | None) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it twice.
-        raise KeyboardInterrupt("SIGTERM")
-
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)

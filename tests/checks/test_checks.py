@@ -3,13 +3,13 @@
 import pytest
 
 from pytest_batchgpu import checks
-from pytest_batchgpu.checks.baseline import baseline_of
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
 from pytest_batchgpu.checks.pairs import pair_up
 from pytest_batchgpu.checks.schedule import GATES
 from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.samples import Usage
 from pytest_batchgpu.evidence.steps import EngineLoad
+from pytest_batchgpu.evidence.summary import baseline_of
 from tests.checks.simulation import failure_rates
 from tests.evidence import last_stage, make_run, outcome
 from tests.support import stages

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from pytest_batchgpu.commands.run import parse_until
+from pytest_batchgpu.jobs.until import parse_until
 from tests.jobs.batches import assert_each_answered_once, batch, kill_at_random
 from tests.support import is_running, pids_in, read_jsonl, server_command, wait_until
 

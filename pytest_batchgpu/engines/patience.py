@@ -1,0 +1,32 @@
+"""Puts a time limit on an engine's start, and on whatever else must not hang."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from pytest_batchgpu import units
+from pytest_batchgpu.engines.protocol import Engine, EngineInfo
+from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.settings.schema import Settings
+
+
+async def start_in_time(engine: Engine, settings: Settings) -> EngineInfo:
+    async with _within(settings.start_timeout, "start_timeout", engine, "start"):
+        return await engine.start()
+
+
+async def reset_in_time(engine: Engine, settings: Settings) -> bool:
+    async with _within(settings.stall_timeout, "stall_timeout", engine, "reset its cache"):
+        return await engine.reset_cache()
+
+
+@asynccontextmanager
+async def _within(limit_s: float, setting: str, engine: Engine, what: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(limit_s):
+            yield
+    except TimeoutError:
+        raise EngineError(
+            f"The engine did not {what} within {units.duration(limit_s)}. If it is only slow,"
+            f" raise {setting}.{engine.log_tail()}"
+        ) from None

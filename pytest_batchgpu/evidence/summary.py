@@ -1,0 +1,64 @@
+"""Reduces a run to its baseline."""
+
+import math
+
+from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage, TrendPoint
+from pytest_batchgpu.evidence.run import FORMAT, Run, StageEvidence
+from pytest_batchgpu.stats import finite, percentile, percentile_floor
+
+_TREND = 30
+
+
+def baseline_of(run: Run) -> Baseline:
+    stages = [StageEvidence(run, stage.number) for stage in run.stages]
+    finished = [
+        s for s in stages if any(step.name == "main" and step.finished for step in s.saved.steps)
+    ]
+    unusable = None
+    if run.demo:
+        unusable = "is the demo"
+    elif run.narrowed:
+        unusable = "is a partial run, narrowed to some of its gates"
+    elif run.failure or any(stage.failure for stage in run.stages):
+        unusable = "is a partial run that was cut short"
+    summaries = [summary_of(stage) for stage in finished]
+    trend = list(run.baseline.trend[-_TREND:]) if run.baseline else []
+    trend += [
+        TrendPoint(
+            date=f"{run.began:%Y-%m-%d}",
+            accuracy=last.accuracy,
+            records_per_s=last.records_per_s,
+            p99_s=last.latency_s["p99"],
+        )
+        for last in summaries[-1:]
+    ]
+    return Baseline(
+        format=FORMAT,
+        name=run.name,
+        fingerprint=run.fingerprint,
+        gates=run.settings.gates,
+        through=run.through,
+        start_s=run.start_s,
+        stages=summaries,
+        trend=trend,
+        unusable=unusable,
+    )
+
+
+def summary_of(stage: StageEvidence) -> BaselineStage:
+    main = stage.main
+    good = {outcome.id for outcome in main.outcomes if outcome.good}
+    waits = [outcome.wait_s for outcome in main.outcomes] or [math.inf]
+    return BaselineStage(
+        stage=stage.number,
+        records=len(main.ids),
+        batch_size=main.batch_size,
+        questions=stage.run.questions[len(main.ids)],
+        good="".join("1" if id_ in good else "0" for id_ in main.ids),
+        answered=len(main.answered),
+        elapsed_s=main.elapsed_s,
+        latency_s={f"p{p}": finite(percentile(waits, p)) for p in (95, 99)},
+        least_latency_s={f"p{p}": finite(percentile_floor(waits, p)) for p in (95, 99)},
+        peak_vram_bytes=main.usage.peak_vram_bytes,
+        peak_ram_bytes=main.usage.peak_ram_bytes,
+    )
