@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from pytest_batchgpu.commands.init import _toml
+from pytest_batchgpu.files.toml import toml_line
 
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
@@ -116,7 +116,7 @@ class Project:
         """Practice questions in two small stages, unless the settings say otherwise."""
         settings = {"dataset": "practice", "stage": stages((20, 4), (40, 16))} | settings
         plain = json.loads(json.dumps(settings, default=str))
-        lines = [f"{key} = {_toml(value)}" for key, value in plain.items() if value is not None]
+        lines = [toml_line(key, value) for key, value in plain.items() if value is not None]
         self.write("pyproject.toml", "\n".join(["[tool.batchgpu]", *lines]))
         return len(settings["stage"] or range(4))
 

@@ -24,7 +24,7 @@ def latency(stage: StageEvidence) -> Verdict:
     # A floor on throughput is meant for the batch size that the job will use.
     if least and stage.plan.batch_size == max(each.batch_size for each in run.plan[: run.through]):
         main = stage.main
-        rate = sum(outcome.good for outcome in main.outcomes) / main.elapsed_s
+        rate = main.good / main.elapsed_s
         what = "The rate of correct records a second"
         speed = within(what, rate, "min_correct_per_s", least, units.number, len(main.outcomes))
         verdicts.append(_with_blame(speed, main))

@@ -32,7 +32,7 @@ def mode_of(stage: StageEvidence, name: str) -> Mode:
     step = stage.step(name)
     loads = stage.saved.loads_s[name]
     usage = step.usage
-    good = sum(outcome.good for outcome in step.outcomes)
+    good = step.good
     stated = stage.run.settings.study.container_start * len(loads)
     wall = step.elapsed_s + stated
 

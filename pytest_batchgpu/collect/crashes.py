@@ -19,6 +19,7 @@ from pytest_batchgpu.jobs.schedule import Schedule, parse_schedule
 from pytest_batchgpu.load.limits import allow_connections
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.settings.schema import Command, Job, Settings
+from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.workload.prompts import question_in
 
 OWN_JOB = [
@@ -75,7 +76,7 @@ def crash_test(
             rig.loop.call(proxy.start())
         else:
             rig.park()
-        site = replace(rig.site("job"), cwd=job.directory)
+        site = replace(rig.site("job"), cwd=job.directory, secrets=Redactor(settings).secrets)
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(dir=site.temp_root, ignore_cleanup_errors=True)
         )

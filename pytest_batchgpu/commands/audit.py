@@ -16,6 +16,8 @@ def main(arguments: argparse.Namespace) -> int:
         return 0 if found.clean else 1
     if found.ignored:
         print(f"Ignored, because they hold no ids: {some(found.ignored)}")
+    if found.bare:
+        print(f"Taken as answered, though they hold only an id: {units.count(found.bare, 'row')}")
     for fault in ("missing", "duplicated", "unexpected", "failed"):
         if ids := getattr(found, fault):
             print(f"{len(ids):,} {fault}: {some(ids, 10)}")

@@ -13,7 +13,7 @@ from pytest_batchgpu.collect.prepare import (
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.report.document import build_report
-from pytest_batchgpu.report.files import write_reports
+from pytest_batchgpu.report.files import write_baseline, write_reports
 from pytest_batchgpu.report.terminal import summary_lines, verdict_line
 from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.workload.workload import load_workload
@@ -31,6 +31,8 @@ _LIMITS = (
 def main(arguments: argparse.Namespace) -> int:
     """The saved evidence is not changed, so a later call without --set restores the verdict."""
     run = read_run(arguments.folder)
+    if not (arguments.folder / "baseline.json").exists():  # It may be committed, so never again.
+        write_baseline(arguments.folder, run)
     before = run.settings
     run.settings = override(run.settings, arguments.set)
     for key in (assignment.partition("=")[0].strip() for assignment in arguments.set):

@@ -3,12 +3,9 @@
 import argparse
 import asyncio
 import contextlib
-import glob
 import signal
 import sys
-import tempfile
 from datetime import datetime
-from pathlib import Path
 
 import uvloop
 from msgspec import structs
@@ -96,22 +93,17 @@ class _Job:
         if deadline:
             seconds = (deadline - datetime.now().astimezone()).total_seconds()
             if seconds <= 0:
-                return self._stop_because("--until has passed")
+                self._stop_because("--until has passed")
+                return
             loop.call_later(seconds, self._stop_because, "--until was reached")
         log = output.with_name(f"{output.name}.engine.log")
-        with tempfile.TemporaryDirectory(prefix="batchgpu-") as temp:
-            engine = build_engine(
-                self._settings, Site(log, temp_root=Path(temp)), lambda: Nvml().info
-            )
-            try:
-                await first_to_end(self._start(engine), self._stopped())
-                if not self._stop.is_set():
-                    await self._work(engine)
-            finally:
-                await engine.stop()
-                for written in log.parent.glob(f"{glob.escape(log.stem)}*.log"):
-                    self._redact.file(written)
-        return None
+        engine = build_engine(self._settings, Site(log), lambda: Nvml().info)
+        try:
+            await first_to_end(self._start(engine), self._stopped())
+            if not self._stop.is_set():
+                await self._work(engine)
+        finally:
+            await engine.stop()
 
     async def _start(self, engine: Engine) -> None:
         try:
@@ -120,6 +112,9 @@ class _Job:
             raise EngineError(self._redact(str(error))) from None
         if others := sorted(self._batch.models - {model}):
             self.say(f"The input names {some(others)}; every request goes to {model}.")
+        # Not refused: one model can have two names, and a server may add a date to its name.
+        if (earlier := self._journal.last_model) and not earlier.startswith(model):
+            self.say(f"The saved answers are from {earlier}, and the rest will be from {model}.")
 
     async def _work(self, engine: Engine) -> None:
         given = self._arguments

@@ -3,14 +3,14 @@
 import os
 from dataclasses import replace
 
+from pytest_batchgpu.engines.endpoint import Endpoint
 from pytest_batchgpu.engines.offline import OfflineEngine
 from pytest_batchgpu.engines.openai import OpenAIEngine
 from pytest_batchgpu.engines.process import Site
 from pytest_batchgpu.engines.protocol import Engine
 from pytest_batchgpu.engines.server import ServerEngine
-from pytest_batchgpu.engines.wire import Endpoint
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.settings.secrets import api_key
+from pytest_batchgpu.settings.secrets import Redactor, api_key
 
 _QUIET_AND_LOCAL = {
     "DO_NOT_TRACK": "1",
@@ -29,7 +29,7 @@ def make_engine(settings: Settings, site: Site) -> Engine:
     if settings.engine_python and (tools := os.path.dirname(settings.engine_python)):  # noqa: PTH120
         # vLLM calls tools of its own environment, such as ninja, by name.
         env["PATH"] = os.pathsep.join([tools, os.environ.get("PATH", os.defpath)])
-    site = replace(site, env={**env, **site.env})
+    site = replace(site, env={**env, **site.env}, secrets=Redactor(settings).secrets)
     if settings.engine in ("vllm", "transformers"):
         return OfflineEngine(settings, site)
     return ServerEngine(settings, site)

@@ -1,10 +1,12 @@
 """Runs a command, and makes sure that none of its process tree outlives the parent.
 
-    python guard.py CONTROL_FD GRACE_SECONDS TEMP_DIR COMMAND...
+    python guard.py CONTROL_FD GRACE_SECONDS TEMP_DIR TEMP_ROOT COMMAND...
 
 The parent holds the other end of the control socket. Each byte that it sends is a signal for the
 whole tree. When the socket closes, which even SIGKILL makes it do, or when the command exits, the
 tree is ended, the temporary folder is removed, and the guard exits with the command's status.
+
+What the tree prints is passed on without the secrets that BATCHGPU_GUARD_SECRETS lists, one a line.
 """
 
 import contextlib
@@ -16,7 +18,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
 
 import psutil
 
@@ -25,10 +29,10 @@ _KILL_TIMEOUT_S = 30
 
 
 class Tree:
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], output: int | None) -> None:
         if sys.platform == "linux":  # Adopt orphans, so that a daemon cannot leave the tree.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self._root = subprocess.Popen(command, start_new_session=True)
+        self._root = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         self.status: int | None = None
 
     def reap(self) -> bool:
@@ -62,9 +66,33 @@ class Tree:
             time.sleep(0.01)
 
 
-def supervise(tree: Tree, control: socket.socket, wakeup: socket.socket) -> None:
+@contextlib.contextmanager
+def censored(secrets: list[bytes]) -> Iterator[int | None]:
+    """Somewhere for the tree to print. Cleaning its log afterwards would not outlast SIGKILL."""
+    if not secrets:
+        yield None
+        return
+    source, sink = os.pipe()
+
+    def copy() -> None:
+        with os.fdopen(source, "rb") as printed:
+            while line := printed.readline(2**20):
+                for secret in secrets:
+                    line = line.replace(secret, b"***")
+                with contextlib.suppress(OSError):  # A full disk must not block the tree.
+                    os.write(1, line)
+
+    copier = threading.Thread(target=copy, daemon=True)
+    copier.start()
+    try:
+        yield sink
+    finally:
+        os.close(sink)
+        copier.join(5)
+
+
+def supervise(tree: Tree, parent: int, control: socket.socket, wakeup: socket.socket) -> None:
     """Pass signals on until the tree has to end."""
-    parent = os.getppid()
     stopping = False
     # A forked copy of the parent can hold the socket open, so watch the parent as well.
     while os.getppid() == parent:
@@ -81,7 +109,9 @@ def supervise(tree: Tree, control: socket.socket, wakeup: socket.socket) -> None
             tree.send(order[0])
 
 
-def main(control_fd: str, grace_s: str, temp_dir: str, *command: str) -> int:
+def main(control_fd: str, grace_s: str, temp_dir: str, temp_root: str, *command: str) -> int:
+    parent = os.getppid()
+    secrets = os.environb.pop(b"BATCHGPU_GUARD_SECRETS", b"").splitlines()
     control = socket.socket(fileno=int(control_fd))
     wakeup, notify = socket.socketpair()
     notify.setblocking(False)
@@ -89,16 +119,19 @@ def main(control_fd: str, grace_s: str, temp_dir: str, *command: str) -> int:
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     try:
-        tree = Tree(list(command))
-        try:
-            supervise(tree, control, wakeup)
-        finally:
-            tree.end(float(grace_s))
+        with censored(secrets) as output:
+            tree = Tree(list(command), output)
+            try:
+                supervise(tree, parent, control, wakeup)
+            finally:
+                tree.end(float(grace_s))
     except OSError as error:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
     finally:
         shutil.rmtree(temp_dir, ignore_errors=True)
+        if temp_root and os.getppid() != parent:  # Nobody else is left to remove it.
+            shutil.rmtree(temp_root, ignore_errors=True)
     status = -signal.SIGKILL if tree.status is None else tree.status
     return 128 - status if status < 0 else status
 

@@ -1,7 +1,6 @@
 """The ``openai`` engine: a running OpenAI-compatible server."""
 
 import asyncio
-import email.utils
 import secrets
 import time
 from typing import TYPE_CHECKING, Any
@@ -9,20 +8,24 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from pytest_batchgpu.engines import stream
+from pytest_batchgpu.engines.endpoint import Endpoint
 from pytest_batchgpu.engines.prometheus import parse_gauges
 from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Gauges, Reply, path_of
 from pytest_batchgpu.engines.responses import completion_reply, error_reply
-from pytest_batchgpu.engines.wire import CONNECT_TIMEOUT_S, Client, Endpoint, Response
+from pytest_batchgpu.engines.wire import Client, Response
 from pytest_batchgpu.errors import EngineError, InputError
 from pytest_batchgpu.evidence.samples import NodeReading
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import some
 
 if TYPE_CHECKING:
-    import aiohttp
+    from pytest_batchgpu.engines.relay import Relay
 
 PROBE_TIMEOUT_S = 5.0
-MAX_REPLY_BYTES = 64 * 2**20
+_STREAM_BYTES = 2**20
+_BYTES_PER_TOKEN = 2**11
+"""About ten times what an event of one token takes."""
+_UNSTATED_TOKENS = 32_768
 
 
 class OpenAIEngine:
@@ -32,7 +35,7 @@ class OpenAIEngine:
         self._settings = settings
         self._endpoint = endpoint
         self._client = Client(endpoint)
-        self._session: aiohttp.ClientSession | None = None
+        self._relay: Relay | None = None
         self._decoding = asyncio.Lock()
         self._fields: Body = {}
         self._is_vllm = self._has_gauges = False
@@ -75,13 +78,12 @@ class OpenAIEngine:
     async def complete(self, body: Body) -> Completion:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         request = msgspec.json.encode(body | self._fields | streaming)
-        tokens = body.get("max_tokens")
         started = time.monotonic()
         response = await self._client.fetch(
             path_of(body),
             request,
             timeout_s=self._settings.request_timeout,
-            max_bytes=2**20 + 2**11 * tokens if isinstance(tokens, int) else MAX_REPLY_BYTES,
+            max_bytes=_largest_stream(body),
             on_data=self._advance,
         )
         if response.status in (0, 200):
@@ -97,38 +99,19 @@ class OpenAIEngine:
         return result
 
     async def relay(self, path: str, body: Body) -> Reply:
-        import aiohttp
+        from pytest_batchgpu.engines.relay import Relay  # aiohttp is slow to import.
 
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-                timeout=aiohttp.ClientTimeout(
-                    total=self._settings.request_timeout, sock_connect=CONNECT_TIMEOUT_S
-                ),
-                headers=self._endpoint.headers,
-            )
+        self._relay = self._relay or Relay(self._endpoint, self._settings.request_timeout)
         request = {k: v for k, v in body.items() if k not in ("stream", "stream_options")}
-        data = msgspec.json.encode(request | self._fields)
-        try:
-            url = self._endpoint.url(path)
-            async with self._session.post(url, data=data, allow_redirects=False) as response:
-                content = bytearray()
-                async for piece in response.content.iter_any():
-                    content += piece
-                    if len(content) > MAX_REPLY_BYTES:
-                        return error_reply(413, "the response is over the limit of 64 MiB")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return error_reply(0, f"no response: {str(error) or 'timed out'}")
-        self._advance()
-        if response.status == 200 and response.content_type == "text/event-stream":
-            result = stream.decode([bytes(content)], [0.0], 0.0)
-            model = self._fields["model"]
-            return (
-                error_reply(500, result.error)
-                if result.error
-                else completion_reply(path, model, result)
-            )
-        return Reply(response.status, bytes(content), _delay(response.headers.get("Retry-After")))
+        reply, streamed = await self._relay.post(path, msgspec.json.encode(request | self._fields))
+        if reply.status:
+            self._advance()
+        if reply.status != 200 or not streamed:
+            return reply
+        result = stream.decode_whole(reply.body)
+        if result.error:
+            return error_reply(500, result.error)
+        return completion_reply(path, self._fields["model"], result)
 
     async def gauges(self) -> Gauges | None:
         return parse_gauges((await self.get("/metrics")).body) if self._has_gauges else None
@@ -145,9 +128,9 @@ class OpenAIEngine:
         return ""
 
     async def stop(self) -> None:
-        if session := self._session:
-            self._session = None
-            await session.close()
+        if relay := self._relay:
+            self._relay = None
+            await relay.close()
 
     def _advance(self) -> None:
         self.progress += 1
@@ -174,6 +157,13 @@ class OpenAIEngine:
         return wanted
 
 
+def _largest_stream(body: Body) -> int:
+    tokens = body.get("max_tokens") or body.get("max_completion_tokens")
+    if not (isinstance(tokens, int) and tokens > 0):
+        tokens = _UNSTATED_TOKENS
+    return _STREAM_BYTES + _BYTES_PER_TOKEN * tokens
+
+
 def _json(response: Response) -> dict[str, Any]:
     try:
         return msgspec.json.decode(response.body, type=dict[str, Any])
@@ -186,14 +176,3 @@ def _models(listing: Response) -> dict[str, Any]:
     if listing.status != 200 or not isinstance(cards, list):
         return {}
     return {str(card["id"]): card for card in cards if isinstance(card, dict) and "id" in card}
-
-
-def _delay(retry_after: str | None) -> float | None:
-    """Retry-After is a number of seconds or a date."""
-    if retry_after is None:
-        return None
-    try:
-        return max(0.0, float(retry_after))
-    except ValueError:
-        date = email.utils.parsedate_tz(retry_after)
-        return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else None

@@ -120,6 +120,8 @@ class Pool:
         return all(done)
 
     async def check(self) -> None:
+        if self.losses:  # Even if it has come back: its share went to the others meanwhile.
+            raise EngineError(self.losses[0])
         for member in self._members:
             with self._naming(member, "was lost"):
                 await member.engine.check()

@@ -32,7 +32,12 @@ class Site:
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str | None = None
     temp_root: Path | None = None
-    """The child's own temporary folder is made in here, so that its size can be measured."""
+    """The child's own temporary folder is made in here, so that its size can be measured.
+
+    If we are killed, the guard removes all of it.
+    """
+    secrets: Sequence[str] = ()
+    """These are kept out of the log."""
 
 
 class Child:
@@ -42,16 +47,18 @@ class Child:
         self._log = site.log
         self._control, theirs = socket.socketpair()
         temp = tempfile.mkdtemp(prefix="", dir=site.temp_root)
-        guard = [sys.executable, "-P", str(_GUARD), str(theirs.fileno()), str(GRACE_S), temp]
+        guard = [sys.executable, "-P", str(_GUARD), str(theirs.fileno()), str(GRACE_S)]
+        secrets = "\n".join(site.secrets)
+        env = {**site.env, "TMPDIR": temp, "BATCHGPU_GUARD_SECRETS": secrets}
         with theirs, site.log.open("ab") as log:
             self._log_start = log.tell()
             self._guard = subprocess.Popen(
-                [*guard, *command],
+                [*guard, temp, site.temp_root or "", *command],
                 stdin=stdin,
                 stdout=log,
                 stderr=log,
                 cwd=site.cwd,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **site.env, "TMPDIR": temp},
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from pytest_batchgpu.engines.endpoint import Endpoint
 from pytest_batchgpu.engines.openai import OpenAIEngine
 from pytest_batchgpu.engines.process import GRACE_S, Child, Site, fill_command
 from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Reply
-from pytest_batchgpu.engines.wire import Endpoint
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import api_key
@@ -93,7 +93,7 @@ def _vllm_serve(settings: Settings, port: int) -> list[str]:
 def _flags(settings: Settings) -> Iterator[str]:
     for name, value in settings.engine_args.items():
         flag = name.lstrip("-").replace("_", "-")
-        if flag == "api-key":
+        if flag in ("api-key", "device"):  # A build of vLLM has only one device.
             continue
         if isinstance(value, bool):
             yield f"--{flag}" if value else f"--no-{flag}"

@@ -110,6 +110,11 @@ def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> 
     return result
 
 
+def decode_whole(body: bytes) -> Completion:
+    """Decode a 200 response that was not timed."""
+    return decode([body], [0.0], 0.0)
+
+
 def error_message(body: bytes) -> str:
     """The message in any of the shapes that servers give an error."""
     try:

@@ -5,54 +5,19 @@ always that request's failure, never a keep-alive race that a silent retry would
 """
 
 import asyncio
-import base64
 import os
 import socket
 import ssl
 import time
 from collections.abc import Callable
-from urllib.parse import unquote, urlsplit
 
 import httptools
 
 from pytest_batchgpu import units
+from pytest_batchgpu.engines.endpoint import Endpoint
 
 CONNECT_TIMEOUT_S = 30.0
 _DONE = (b"[DONE]\n\n", b"[DONE]\r\n\r\n")
-
-
-class Endpoint:
-    """A server's address and credentials. Paths are given from its root, such as /v1/models."""
-
-    def __init__(self, url: str, api_key: str | None) -> None:
-        parts = urlsplit(url)
-        self.host = parts.hostname or ""
-        self.port = parts.port or (443 if parts.scheme == "https" else 80)
-        self.tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._authority = parts.netloc.rpartition("@")[2]
-        self._origin = f"{parts.scheme}://{self._authority}"
-        self._prefix = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-        self._query = f"?{parts.query}" if parts.query else ""
-        self.headers = {"Content-Type": "application/json"}
-        if parts.username or parts.password:
-            login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-            self.headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-        elif api_key:
-            self.headers["Authorization"] = f"Bearer {api_key}"
-
-    def __str__(self) -> str:
-        return f"{self._origin}{self._prefix}/v1"
-
-    def url(self, path: str) -> str:
-        return f"{self._origin}{self._prefix}{path}{self._query}"
-
-    def request(self, path: str, body: bytes | None) -> bytes:
-        headers = {"Host": self._authority, "Connection": "close", **self.headers}
-        if body is not None:
-            headers["Content-Length"] = str(len(body))
-        head = f"{'GET' if body is None else 'POST'} {self._prefix}{path}{self._query} HTTP/1.1\r\n"
-        head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        return head.encode() + b"\r\n" + (body or b"")
 
 
 class Response(asyncio.Protocol):

@@ -45,7 +45,8 @@ def read_baseline(path: Path) -> Baseline:
         raise InputError(
             f"{path} is not a baseline. Name a run's folder, or the baseline.json from one."
         )
-    baseline.name = str(path)
+    # A link such as .batchgpu/latest is about to lead to the new run.
+    baseline.name = str(path.parent / path.readlink() if path.is_symlink() else path)
     return baseline
 
 

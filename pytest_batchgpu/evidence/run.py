@@ -60,6 +60,13 @@ class Run(Struct, kw_only=True):
     failure: str | None = "The run did not finish."
     """What failed the run outside any gate. Only its orderly end clears this."""
 
+    def __post_init__(self) -> None:
+        numbers = [stage.number for stage in self.stages]
+        planned = all(stage.steps and stage.records in self.questions for stage in self.plan)
+        in_order = numbers == sorted(set(numbers) & set(range(1, self.through + 1)))
+        if not (planned and in_order and 1 <= self.through <= len(self.plan)):
+            raise ValueError("its plan and its stages do not fit together")
+
 
 @dataclass(frozen=True)
 class StageEvidence:

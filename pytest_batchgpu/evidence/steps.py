@@ -97,5 +97,9 @@ class Step(Struct, kw_only=True):
         return [outcome for outcome in self.outcomes if outcome.error is not None]
 
     @property
+    def good(self) -> int:
+        return sum(outcome.good for outcome in self.outcomes)
+
+    @property
     def answered(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.error is None]

@@ -21,6 +21,8 @@ def baseline_of(run: Run) -> Baseline:
         unusable = "is a partial run, narrowed to some of its gates"
     elif run.failure or any(stage.failure for stage in run.stages):
         unusable = "is a partial run that was cut short"
+    elif any(len(stage.main.outcomes) != len(stage.main.ids) for stage in finished):
+        unusable = "does not have each of its records once in records.jsonl"
     summaries = [summary_of(stage) for stage in finished]
     trend = list(run.baseline.trend[-_TREND:]) if run.baseline else []
     trend += [

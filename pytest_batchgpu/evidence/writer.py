@@ -66,11 +66,8 @@ class RunWriter:
 
 def _claim(folder: Path, baseline: str | None) -> Path:
     """A folder is ours to write if it is new, is empty, or holds an earlier run."""
-    folder = folder.expanduser().absolute()
-    if baseline and Path(baseline).resolve() in (
-        folder.resolve(),
-        folder.resolve() / "baseline.json",
-    ):
+    folder, real = folder.absolute(), folder.resolve()
+    if baseline and Path(baseline).resolve() in (real, real / "baseline.json"):
         raise InputError(f"{folder} holds this run's baseline. Pass another --gpu-out.")
     folder.mkdir(parents=True, exist_ok=True)
     if any(path.name != _LOCK for path in folder.iterdir()) and not _holds_a_run(folder):

@@ -5,36 +5,56 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.lines import MAX_LINE
+from pytest_batchgpu.files.lines import MAX_LINE, peek
 from pytest_batchgpu.text import one_line
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 
 
+Broken = Callable[[str, str], None]
+"""Is told where a row cannot be read, and why."""
+
+
 class NoHeader(InputError):
     """The file is neither JSON nor a table with one of the wanted columns."""
 
 
+class _Header(NamedTuple):
+    number: int
+    delimiter: str
+    names: list[str]
+
+
 def read_delimited(
-    path: Path,
-    lines: Iterator[str],
-    columns: Collection[str],
-    broken: Callable[[str, str], None],
+    path: Path, lines: Iterator[str], start: int, columns: Collection[str], broken: Broken
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row with the number of its first line."""
+    """Yield each row with the number of its first line. ``lines`` begin at line ``start``."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    head = list(itertools.islice(lines, _TITLE_LINES))
-    if not any(line.strip() for line in head):
-        return
+    head = dict(enumerate(peek(lines, _TITLE_LINES), start))
     skipped, delimiter, header = _find_header(path, head, columns)
-    spaced = f"{delimiter} " in head[skipped - 1]
-    rows = itertools.chain(head[skipped:], lines)
-    reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    number = room = 0
+    spaced = f"{delimiter} " in head[skipped]
+    rows = itertools.chain((line for number, line in head.items() if number > skipped), lines)
+
+    def within_limit(line: str) -> str:
+        """Quotes let one row run over any number of lines."""
+        nonlocal room
+        if (room := room - len(line)) < 0:
+            raise InputError(
+                f"{path}, line {number}: this row is longer than the limit of {MAX_LINE:,}"
+                " characters. Look for a quote that is not closed."
+            )
+        return line
+
+    reader = csv.reader(
+        map(within_limit, rows), delimiter=delimiter, strict=True, skipinitialspace=spaced
+    )
     while True:
-        number = skipped + reader.line_num + 1
+        number, room = skipped + reader.line_num + 1, MAX_LINE
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -52,27 +72,47 @@ def read_delimited(
             broken(f"{path}, line {number}", f"{len(cells)} fields under a header of {len(header)}")
 
 
-def _find_header(
-    path: Path, head: list[str], columns: Collection[str]
-) -> tuple[int, str, list[str]]:
-    wanted = {column.lower() for column in columns}
-    for number, line in enumerate(head, 1):
+def _find_header(path: Path, head: dict[int, str], columns: Collection[str]) -> _Header:
+    found = list(_possible_headers(head, {column.lower() for column in columns}))
+    if not found:
+        number, line = next(iter(head.items()))
+        raise NoHeader(
+            f"{path}, line {number}: {one_line(line, 80)!r} starts neither JSON objects nor a table"
+            f" with a column named {' or '.join(columns)}. Add such a header, or name the right"
+            " field."
+        )
+    header, *later = found
+    if later and len(header.names) == 1 and len(later[0].names) > 1:
+        between = range(header.number + 1, later[0].number)
+        if not any(head[number].strip() for number in between):
+            header = later[0]  # The first was a title of one word, such as "Input".
+    for name, times in Counter(name.lower() for name in header.names).items():
+        if name and times > 1:
+            raise InputError(
+                f"{path}, line {header.number}: two columns are named {name}. Rename one."
+            )
+    for number in range(min(head), header.number):
+        cells = _cells(head[number], header.delimiter)
+        if len(cells) == len(header.names) > 2 and all(cells):  # "Date,Monday" is still a title.
+            raise InputError(
+                f"{path}, line {number}: this looks like a record, but the header is below it, on"
+                f" line {header.number}. Move the header up, or remove the line."
+            )
+    return header
+
+
+def _possible_headers(head: dict[int, str], wanted: set[str]) -> Iterator[_Header]:
+    for number, line in head.items():
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            cells = [
-                cell.strip()
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            while cells and not cells[-1]:
-                cells.pop()
-            names = Counter(cell.lower() for cell in cells)
-            if not wanted & names.keys():
-                continue
-            if repeated := [name for name, times in names.items() if name and times > 1]:
-                raise InputError(
-                    f"{path}, line {number}: two columns are named {repeated[0]}. Rename one."
-                )
-            return number, delimiter, cells
-    raise NoHeader(
-        f"{path}, line 1: {one_line(head[0], 80)!r} starts neither JSON objects nor a table with"
-        f" a column named {' or '.join(columns)}. Add such a header, or name the right field."
-    )
+            cells = _cells(line, delimiter)
+            if wanted.intersection(map(str.lower, cells)):
+                yield _Header(number, delimiter, cells)
+                break
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    cells = [cell.strip() for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

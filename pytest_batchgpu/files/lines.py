@@ -3,8 +3,9 @@
 import codecs
 import gzip
 import io
+import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, cast
@@ -13,6 +14,7 @@ from pytest_batchgpu.errors import InputError
 
 MAX_LINE = 32 * 2**20
 """Characters in one line: several times a prompt of a million tokens."""
+_PEEK_CHARS = 2**20
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -57,13 +59,29 @@ def read_lines(path: Path, *, damaged_ok: bool = False) -> Iterator[str]:
 
 
 def read_text(path: Path, limit: int = MAX_LINE) -> str:
+    return join_lines(path, read_lines(path), limit)
+
+
+def join_lines(path: Path, lines: Iterable[str], limit: int) -> str:
     """The whole of a file of at most ``limit`` characters."""
-    text = io.StringIO()
-    for line in read_lines(path):
-        text.write(line)
-        if text.tell() > limit:
+    text, size = bytearray(), 0  # As UTF-8: the most compact way to hold it while it grows.
+    for line in lines:
+        size += len(line)
+        if size > limit:
             raise InputError(f"{path} is larger than the limit of {limit:,} characters.")
-    return text.getvalue()
+        text += line.encode()
+    return text.decode()
+
+
+def peek(lines: Iterator[str], count: int) -> list[str]:
+    """Take up to ``count`` lines, but few if they are huge."""
+    head, size = [], 0
+    for line in itertools.islice(lines, count):
+        head.append(line)
+        size += len(line)
+        if size > _PEEK_CHARS and len(head) > 1:
+            break
+    return head
 
 
 def _open_text(path: Path, stack: ExitStack, errors: str) -> io.TextIOWrapper:

@@ -1,23 +1,21 @@
 """Rows of named fields from JSONL, JSON, CSV and Parquet files."""
 
+import contextlib
 import itertools
-import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.delimited import read_delimited
-from pytest_batchgpu.files.lines import read_lines, read_text
+from pytest_batchgpu.files.delimited import Broken, read_delimited
+from pytest_batchgpu.files.lines import join_lines, peek, read_lines
+from pytest_batchgpu.files.nested import parse_json
 
-MAX_DEPTH = 100
-"""Levels of nesting in one record."""
 MAX_DOCUMENT = 256 * 2**20
 """Characters in a file that is one JSON document, and so must be held whole."""
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+_SNIFFED_LINES = 50
 
 OnTorn = Callable[[str], None]
 
@@ -40,6 +38,14 @@ class Row(NamedTuple):
     def get(self, *candidates: str) -> Any:
         name = self.name_of(candidates)
         return None if name is None else self.fields[name]
+
+    def nested(self, name: str) -> Any:
+        """A field that should hold an object. In a table, that is a cell of JSON."""
+        value = self.get(name)
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            with contextlib.suppress(ValueError):
+                return parse_json(value)
+        return value
 
 
 def as_id(value: object) -> str | None:
@@ -67,58 +73,30 @@ def read_rows(path: Path, columns: Collection[str], on_torn: OnTorn | None = Non
         on_torn(where)
 
     suffix = suffix_of(path)
-    damaged_ok = on_torn is not None
     if suffix == ".parquet" or _starts_with(path, b"PAR1"):
         yield from _parquet(path, broken)
         return
-    lines = read_lines(path, damaged_ok=damaged_ok)
-    head = list(itertools.islice(lines, 50))
-    first = next((line.strip() for line in head if line.strip()), "")
-    lines = itertools.chain(head, lines)
+    lines = read_lines(path, damaged_ok=on_torn is not None)
+    start, first = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (0, ""))
+    if not first:
+        return
+    head = peek(itertools.chain([first], lines), _SNIFFED_LINES)
+    text = itertools.chain(head, lines)
     if suffix in (".csv", ".tsv") or not any(line.lstrip()[:1] in ("{", "[") for line in head):
-        for number, fields in read_delimited(path, lines, columns, broken):
+        for number, fields in read_delimited(path, text, start, columns, broken):
             yield Row(f"{path}, line {number}", fields)
-    elif first == "{" or (
-        first.startswith("[")
-        and (first == "[" or "{" in first)
-        and not _is_one_of_many(first, head)
-    ):
-        yield from _document(path, broken)
+    elif _is_one_document(head):
+        yield from _document(path, join_lines(path, text, MAX_DOCUMENT), start, broken)
     else:
-        yield from _json_lines(path, lines, broken)
+        yield from _json_lines(path, text, start, broken)
 
 
-def parse_json(text: str) -> Any:
-    """Parse JSON, with the NaN that Python writes too. Raises ValueError."""
-    try:
-        try:
-            value = msgspec.json.decode(text)
-        except msgspec.DecodeError:
-            value = json.loads(text)
-            msgspec.json.encode(value)  # Refuses half a surrogate pair, which no file can hold.
-    except RecursionError:
-        raise ValueError(f"nested more than {MAX_DEPTH} levels deep") from None
-    if text.count("{") + text.count("[") > MAX_DEPTH and _deeper_than(MAX_DEPTH, value):
-        raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
-    return value
-
-
-def _deeper_than(limit: int, value: object) -> bool:
-    level = [value]
-    for _ in range(limit + 1):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-        ]
-        if not level:
-            return False
-    return True
-
-
-def _is_one_of_many(first: str, head: list[str]) -> bool:
-    return first.endswith("]") and sum(bool(line.strip()) for line in head) > 1
+def _is_one_document(head: list[str]) -> bool:
+    """As opposed to JSON Lines, whose first line may be a stray list or a "[INFO]" from a log."""
+    first, *others = (line.strip() for line in head)
+    if first in ("{", "["):
+        return True
+    return first.startswith("[") and "{" in first and not (first.endswith("]") and any(others))
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:
@@ -128,10 +106,8 @@ def _starts_with(path: Path, magic: bytes) -> bool:
         return file.read(len(magic)) == magic
 
 
-def _json_lines(
-    path: Path, lines: Iterable[str], broken: Callable[[str, str], None]
-) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
+def _json_lines(path: Path, lines: Iterable[str], start: int, broken: Broken) -> Iterator[Row]:
+    for number, line in enumerate(lines, start):
         line = line.lstrip("\ufeff")  # Files joined with cat keep their byte-order marks.
         if not line.strip():
             continue
@@ -147,12 +123,12 @@ def _json_lines(
             broken(where, "not a JSON object")
 
 
-def _document(path: Path, broken: Callable[[str, str], None]) -> Iterator[Row]:
+def _document(path: Path, text: str, start: int, broken: Broken) -> Iterator[Row]:
     """A list of objects, bare or as the only list inside an object."""
     try:
-        value = parse_json(read_text(path, MAX_DOCUMENT))
+        value = parse_json(text)
     except ValueError as error:
-        line = getattr(error, "lineno", 1)
+        line = start - 1 + getattr(error, "lineno", 1)
         broken(f"{path}, line {line}", f"not valid JSON ({getattr(error, 'msg', error)})")
         return
     if isinstance(value, Mapping):
@@ -165,7 +141,7 @@ def _document(path: Path, broken: Callable[[str, str], None]) -> Iterator[Row]:
             broken(f"{path}, item {number}", "not a JSON object")
 
 
-def _parquet(path: Path, broken: Callable[[str, str], None]) -> Iterator[Row]:
+def _parquet(path: Path, broken: Broken) -> Iterator[Row]:
     import pyarrow.parquet
 
     if not path.is_file():

@@ -137,7 +137,7 @@ def _peak_records_per_s(step: Step) -> float:
 def _costs(stage: StageEvidence, window: Window, job: JobModel) -> dict[str, Cost]:
     """Billed from the window's start until the GPU is back. Beside spot, on demand never stops."""
     main, spot = stage.main, window.spot_price_per_hour
-    correct = job.records * sum(outcome.good for outcome in main.outcomes) / len(main.ids)
+    correct = job.records * main.good / len(main.ids)
     offers = {
         "on demand": (
             window.price_per_hour,

@@ -66,14 +66,14 @@ class BatchInput:
     def _read(self) -> Iterator[tuple[Row, Request]]:
         for position, row in enumerate(read_rows(self.path, ["custom_id"])):
             id_ = as_id(row.get("custom_id"))
-            body = row.get("body")
+            body = row.nested("body")
             path = row.get("url")
             if id_ is None or not isinstance(body, dict):
                 raise InputError(
                     f"{row.where}: a request needs a custom_id and a body, as in"
                     ' {"custom_id": "1", "body": {"messages": [...]}}.'
                 )
-            if path is not None and not (str(path).startswith("/v1/") and ".." not in path):
+            if path and not (str(path).startswith("/v1/") and ".." not in path):
                 raise InputError(
                     f"{row.where}: the url must be a path such as /v1/chat/completions."
                 )

@@ -5,7 +5,6 @@ Each row's ``id`` names the format and the input that it answers: ``batchgpu1_<d
 """
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -16,6 +15,8 @@ import msgspec
 
 from pytest_batchgpu.engines.protocol import Reply
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.appending import open_locked, sync_folder, write_all
+from pytest_batchgpu.files.lines import MAX_LINE
 from pytest_batchgpu.jobs.batchfile import BatchInput, Request
 
 _TAG = "batchgpu1"
@@ -40,11 +41,13 @@ class Journal:
         self.states = bytearray(len(batch))
         self.done = self.failed = self.dropped = 0
         """``dropped`` counts the torn or damaged lines that were removed on opening."""
+        self.last_model: str | None = None
+        """The model that the latest saved answer names."""
         if path.exists() and (not path.is_file() or path.samefile(batch.path)):
             raise InputError(f"{path} is the input, or not a regular file. Pass another --output.")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = _open_locked(self._path)
+            self._file = open_locked(self._path)
         except OSError as error:
             raise InputError(
                 f"Cannot write to {path}: {error.strerror}. Pass another --output."
@@ -75,7 +78,7 @@ class Journal:
         }
         line = msgspec.json.encode(row) + b"\n"
         try:
-            _write_all(self._file, line)
+            write_all(self._file, line)
         except OSError:
             with contextlib.suppress(OSError):  # If this fails too, the next start drops the tail.
                 os.ftruncate(self._file, self._size)
@@ -100,6 +103,7 @@ class Journal:
     def _recover(self, retry_failed: bool) -> None:
         unwanted: dict[int, bytes] = {}
         self._size = last_kept = retried = 0
+        last_answer = None
         for number, line in enumerate(self._lines()):
             row = self._parse(line, number)
             position = self._batch.positions[row.custom_id] if row else 0
@@ -110,16 +114,18 @@ class Journal:
                 retried = retried + 1
             else:
                 self._mark(position, FAILED if row.error else DONE)
+                last_answer = last_answer if row.error else row
                 self._size = self._size + len(line)
                 last_kept = number + 1
         if not self._size and not all(map(_could_be_ours, unwanted.values())):
             raise self._not_ours(0)
         self.dropped = len(unwanted) - retried
+        self.last_model = _model_in(last_answer) if last_answer else None
         if any(number < last_kept for number in unwanted):
             self._rewrite(without=unwanted)
         elif unwanted:
             os.ftruncate(self._file, self._size)
-        _sync_folder(self._path.parent)
+        sync_folder(self._path.parent)
 
     def _parse(self, line: bytes, number: int) -> _Row | None:
         """None for a line that a crash tore. A whole line that is not ours is never dropped."""
@@ -146,17 +152,20 @@ class Journal:
 
     def _lines(self) -> Iterator[bytes]:
         with self._path.open("rb") as file:
-            yield from file
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), b"")):
+                if len(line) > MAX_LINE:
+                    raise self._not_ours(number)
+                yield line
 
     def _rewrite(self, without: dict[int, bytes]) -> None:
         draft = self._path.with_name(f".{self._path.name}.draft")
-        replacement = _open_locked(draft)  # Locked before it takes the name.
+        replacement = open_locked(draft)  # Locked before it takes the name.
         try:
             os.ftruncate(replacement, 0)
             os.fchmod(replacement, os.fstat(self._file).st_mode)
             for number, line in enumerate(self._lines()):
                 if number not in without:
-                    _write_all(replacement, line)
+                    write_all(replacement, line)
             os.fsync(replacement)
             draft.replace(self._path)
             self._file, replacement = replacement, self._file
@@ -167,33 +176,11 @@ class Journal:
             os.close(replacement)
 
 
-def _open_locked(path: Path) -> int:
-    """The kernel drops the lock when its holder dies, so none is ever stale."""
-    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.path.samestat(os.fstat(file), path.stat()):  # Its writer has just replaced it.
-            raise BlockingIOError
-    except BlockingIOError:
-        os.close(file)
-        raise InputError(
-            f"Another batchgpu run is writing to {path}. Wait for it, or pass another --output."
-        ) from None
-    return file
-
-
-def _write_all(file: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(file, data) :]
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Some network file systems cannot.
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
+def _model_in(row: _Row) -> str | None:
+    match msgspec.json.decode(row.response):
+        case {"body": {"model": str(model)}}:
+            return model
+    return None
 
 
 def _could_be_ours(damaged: bytes) -> bool:

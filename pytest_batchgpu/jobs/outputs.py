@@ -10,6 +10,16 @@ from pytest_batchgpu.jobs.answers import fault_in
 from pytest_batchgpu.workload.prompts import question_in
 
 ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
+_ANSWER_FIELDS = (
+    "answer",
+    "completion",
+    "generated_text",
+    "output",
+    "prediction",
+    "response",
+    "result",
+)
+"""With one of these, an echo of the prompt beside it does not pass for an answer."""
 
 
 class Result(NamedTuple):
@@ -35,6 +45,8 @@ class OutputReader:
     def __init__(self, id_field: str | None) -> None:
         self.id_fields: Sequence[str] = (id_field,) if id_field else ID_FIELDS
         self.torn = 0
+        self.bare = 0
+        """Rows that hold nothing but an id."""
         self.without_ids: list[Path] = []
         """Files in which no row has an id, such as a manifest."""
 
@@ -43,12 +55,13 @@ class OutputReader:
         try:
             for row in read_rows(file, self.id_fields, self._tear):
                 # In Batch output "id" names the response, so it cannot stand in for custom_id.
-                is_batch = "response" in row.fields and "custom_id" in row.fields
-                id_ = as_id(row.fields["custom_id"] if is_batch else row.get(*self.id_fields))
+                is_batch = row.name_of(["response"]) and row.name_of(["custom_id"])
+                id_ = as_id(row.get("custom_id") if is_batch else row.get(*self.id_fields))
                 if id_ is None:
                     without_id += 1
                 else:
                     with_id += 1
+                    self.bare += len(row.fields) == 1
                     yield Result(id_, _failed(row) or self._holds_no_answer(row), row)
         except NoHeader:
             without_id += 1
@@ -62,11 +75,14 @@ class OutputReader:
         return {name: value for name, value in row.fields.items() if name != id_name}
 
     def _holds_no_answer(self, row: Row) -> bool:
-        """Its other fields are all empty, or it is just the request again."""
-        fields = self.beside_id(row)
-        if isinstance(fields.get("body"), dict) and fields.keys() <= {"method", "url", "body"}:
-            return question_in(row.fields["body"]) != ""
-        values = [value for name, value in fields.items() if name.lower() != "error"]
+        """Its answer is empty, or all its other fields are, or it is just the request again."""
+        fields = {name.lower(): value for name, value in self.beside_id(row).items()}
+        if fields.keys() <= {"method", "url", "body"} and isinstance(
+            body := row.nested("body"), dict
+        ):
+            return question_in(body) != ""
+        fields.pop("error", None)
+        values = [fields[name] for name in _ANSWER_FIELDS if name in fields] or [*fields.values()]
         return bool(values) and all(value is None or value == "" for value in values)
 
     def _tear(self, _where: str) -> None:
@@ -77,11 +93,11 @@ def _failed(row: Row) -> bool:
     error = row.get("error")
     if error and str(error).strip().lower() not in ("", "null", "none", "nan", "false", "0"):
         return True
-    match row.fields:
-        case {"response": None}:
+    match row.nested("response"):
+        case None:
+            return row.name_of(["response"]) is not None
+        case {"status_code": status} if str(status) != "200":
             return True
-        case {"response": {"status_code": status}} if str(status) != "200":
-            return True
-        case {"response": {"body": body}}:
+        case {"body": body}:
             return fault_in(body, needs_choices=False) is not None
     return False

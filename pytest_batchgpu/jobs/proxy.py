@@ -110,7 +110,7 @@ class Proxy:
             self.engine_error, reply = error, _UNAVAILABLE
         if reply.status != 200:
             del self._replies[key]  # A retry deserves a new try.
-        elif text := stream.decode([reply.body], [0.0], 0.0).text.strip():
+        elif text := stream.decode_whole(reply.body).text.strip():
             self.answers[record].add(text)
         return reply
 

@@ -19,6 +19,8 @@ class Audit(Struct, kw_only=True):
     torn: int
     ignored: list[str]
     """Files in the output folder that hold no ids."""
+    bare: int
+    """Rows that hold nothing but an id."""
 
     @property
     def clean(self) -> bool:
@@ -59,5 +61,6 @@ class Tally:
             unexpected=list(self._unexpected),
             failed=[id_ for id_, mark in marks if mark and not mark & _ANSWERED],
             torn=reader.torn,
+            bare=reader.bare,
             ignored=[str(file) for file in reader.without_ids],
         )

@@ -16,12 +16,15 @@ def write_report_json(folder: Path, report: Report) -> None:
     write_atomically(folder / "report.json", _pretty(report))
 
 
+def write_baseline(folder: Path, run: Run) -> None:
+    write_atomically(folder / "baseline.json", _pretty(baseline_of(run)))
+
+
 def write_reports(folder: Path, run: Run, report: Report) -> None:
     from pytest_batchgpu.report.html import render_html  # Not needed until the run has ended.
 
     write_report_json(folder, report)
     write_atomically(folder / "report.html", render_html(folder, run, report))
-    write_atomically(folder / "baseline.json", _pretty(baseline_of(run)))
     summary = render_markdown(report)
     write_atomically(folder / "summary.md", summary)
     if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from pytest_batchgpu.engines.endpoint import Endpoint
 from pytest_batchgpu.engines.factory import make_engine
 from pytest_batchgpu.engines.pool import Pool
 from pytest_batchgpu.engines.process import Site
 from pytest_batchgpu.engines.protocol import Engine
-from pytest_batchgpu.engines.wire import Endpoint
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.samples import Replica
 from pytest_batchgpu.rig.cluster import Cluster

@@ -109,8 +109,6 @@ class Rig:
             self.sampler.close()
             self.nvml.close()
             shutil.rmtree(self._temp, ignore_errors=True)
-            for log in [*self._logs.glob("engine-*.log"), *self._logs.glob("job-*.log")]:
-                self.redact.file(log)
 
     def _refuse_sharing(self) -> None:
         if self._claim and self.nvml.info.gpus:
@@ -121,22 +119,28 @@ class Rig:
 
     def _start(self, settings: Settings, env: Mapping[str, str]) -> EngineHandle:
         machine = self.nvml.info
-        if settings.url is None and uses_local_gpus(settings):
-            if machine.problem:
-                raise EngineError(
-                    f"The NVIDIA driver is installed but does not work. {machine.problem}."
-                )
-            if machine.gpus:  # With this order, CUDA numbers the cards as NVML does.
-                order = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-                env = {"BATCHGPU_EXPECT_GPU": "1", "CUDA_DEVICE_ORDER": order, **env}
+        wants_gpu = settings.url is None and uses_local_gpus(settings)
+        if wants_gpu and machine.problem:
+            raise EngineError(
+                f"The NVIDIA driver is installed but does not work. {machine.problem}."
+            )
+        if wants_gpu and machine.gpus:  # With this order, CUDA numbers the cards as NVML does.
+            order = os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+            env = {"BATCHGPU_EXPECT_GPU": "1", "CUDA_DEVICE_ORDER": order, **env}
         engine = build_engine(settings, self.site("engine", env), lambda: machine)
         handle = EngineHandle(settings, engine, self.loop, self.sampler, self._stopped)
-        if settings.url is None and uses_local_gpus(settings) and self._claim is None:
+        if wants_gpu and self._claim is None:
             self._claim = GpuClaim(self.nvml, settings, self.note, self.heartbeat)
         self._running.append(handle)
         try:
             with self.sampler.phase("loading"):
                 handle.start()
+            on_cpu = handle.info.device == "cpu" and settings.gpus_per_replica > 0
+            if on_cpu and wants_gpu and machine.gpus:
+                raise EngineError(
+                    "The engine runs on the CPU, though this machine has a GPU. Install its CUDA"
+                    ' build, or set engine_args.device = "cpu" if that is meant.'
+                )
         except BaseException:
             handle.stop()
             raise

@@ -17,7 +17,7 @@ from pytest_batchgpu.evidence.run import StageEvidence
 from pytest_batchgpu.evidence.writer import RunWriter
 from pytest_batchgpu.plan import check_stage_exists
 from pytest_batchgpu.report.document import Report, build_report
-from pytest_batchgpu.report.files import write_report_json, write_reports
+from pytest_batchgpu.report.files import write_baseline, write_report_json, write_reports
 from pytest_batchgpu.report.terminal import summary_lines, verdict_line
 from pytest_batchgpu.rig.defaults import resolve
 from pytest_batchgpu.rig.handle import EngineHandle
@@ -160,6 +160,7 @@ class GatedRun:
                     rig.park()
                 writer.save(run)
             self._report = build_report(run, verdicts)
+            write_baseline(writer.folder, run)
             write_reports(writer.folder, run, self._report)
         except OSError as error:
             run.failure = f"Cannot write {error.filename or 'the reports'}: {error.strerror}."

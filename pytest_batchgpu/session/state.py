@@ -123,7 +123,7 @@ def _read_settings(config: pytest.Config) -> Settings:
     option, here = config.option, config.invocation_params.dir
     named = {name: getattr(option, f"gpu_{name}") for name in _NAMED_OPTIONS}
     named["reuse"] = option.gpu_reuse or None
-    file = here / option.gpu_config if option.gpu_config else None
+    file = here / Path(option.gpu_config).expanduser() if option.gpu_config else None
     if option.gpu_demo:
         return load_settings(file, named, option.gpu_set, base=DEMO)
     return load_settings(file, named, option.gpu_set, search_from=here)

@@ -1,11 +1,11 @@
 """Finds the keys and passwords of a run, so that nothing it writes holds one."""
 
+import base64
 import os
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 
@@ -13,9 +13,12 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.settings.schema import Settings
 
 _KEY_VARIABLES = ("BATCHGPU_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
-_NAME = r"(?:api[-_]?keys?|token|password|secret)"
-_IN_COMMAND = re.compile(rf"(?i)(?:-[\w-]*{_NAME}[= ]+|{_NAME}=)['\"]?([^\s'\"&]+)")
-_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_NAME = r"(?:(?:api|access|secret)[-_]?keys?|token|password|secret)"
+_IN_COMMAND = re.compile(
+    rf"(?i)(?:-[\w-]*{_NAME}[= ]+|(?:{_NAME}|[?&]key)=|Bearer +)['\"]?([^\s'\"&]+)"
+)
+_IN_URL = re.compile(r"(?:://[^/\s:@]*:|(?:(?<=http)|(?<=https))://)([^/\s]+)@")
+"""A password, or a key that stands where a user's name would."""
 _SHORTEST = 6
 """Hiding a shorter secret everywhere would garble ordinary words, such as the key "EMPTY"."""
 
@@ -31,22 +34,26 @@ def api_key(settings: Settings) -> str | None:
     return None
 
 
+def basic_login(url: SplitResult) -> str | None:
+    """A URL's user and password, as HTTP's basic authentication spells them."""
+    if not (url.username or url.password):
+        return None
+    login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+    return base64.b64encode(login.encode()).decode()
+
+
 class Redactor:
     """Replaces the run's secrets with ``***``."""
 
     def __init__(self, settings: Settings) -> None:
-        found = {secret for secret in _secrets(settings) if len(secret) >= _SHORTEST}
-        self._secrets = sorted(found, key=len, reverse=True)
+        lines = (line for secret in _secrets(settings) for line in secret.splitlines())
+        found = {line for line in lines if len(line) >= _SHORTEST}
+        self.secrets = sorted(found, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
-        for secret in self._secrets:
+        for secret in self.secrets:
             text = text.replace(secret, "***")
         return text
-
-    def file(self, path: Path) -> None:
-        """Engines log their own arguments, keys included."""
-        if self._secrets and (text := path.read_text(errors="replace")) != self(text):
-            path.write_text(self(text))
 
     def settings(self, settings: Settings) -> Settings:
         table = msgspec.to_builtins(settings)
@@ -71,12 +78,23 @@ def _is_secret(name: str) -> bool:
     return re.search(rf"(?i){_NAME}$", name) is not None
 
 
+def _secret_values(name: str, value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _secret_values(key, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _secret_values(name, item)
+    elif _is_secret(name):
+        yield str(value)
+
+
 def _secrets(settings: Settings) -> Iterator[str]:
     for name in (*_KEY_VARIABLES, "HF_TOKEN", settings.api_key_env or ""):
         yield os.environ.get(name, "").strip()
-    for name, value in settings.engine_args.items():
-        if _is_secret(name):
-            yield from map(str, value if isinstance(value, list) else [value])
+    yield from _secret_values("", [settings.engine_args, settings.sampling])
+    for url in map(urlsplit, settings.urls):
+        yield basic_login(url) or ""  # A server's error can repeat the header.
     for command in (*settings.urls, settings.engine_command, settings.job.command):
         text = " ".join(command) if isinstance(command, list) else command or ""
         for secret in _IN_COMMAND.findall(text) + _IN_URL.findall(text):

@@ -9,11 +9,10 @@ import msgspec
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.lines import read_text
+from pytest_batchgpu.files.nested import TOO_DEEP, is_too_deep
+from pytest_batchgpu.settings.paths import anchor, expand_home
 from pytest_batchgpu.settings.schema import DEFAULT_STAGES, Settings
 from pytest_batchgpu.settings.validate import validate, wants_text
-
-_PATHS = ["baseline", "out", "job.directory", "prompt.examples", "scoring.schema", "window.input"]
-_NAMES_OR_PATHS = ["dataset", "model", "engine_python"]
 
 
 def load_settings(
@@ -28,7 +27,13 @@ def load_settings(
 
     Without a ``file``, the nearest pyproject.toml from ``search_from`` up that has our table.
     """
-    table = _read_file(file) if file else _read_pyproject(search_from) if search_from else {}
+    table = (
+        _read_file(file.expanduser())
+        if file
+        else _read_pyproject(search_from)
+        if search_from
+        else {}
+    )
     table = (_table_of(base) if base else {}) | table
     given = {key: value for key, value in options.items() if value is not None}
     if "url" in given:  # A server named on the command line replaces the file's own engine.
@@ -56,6 +61,9 @@ def _with(table: dict[str, Any], assignments: Iterable[str]) -> Settings:
         if not (equals and key):
             raise InputError(f"Cannot set {key!r}. Write KEY=VALUE, such as gates.max_p99=90s.")
         _assign(table, key, _value(key, text))
+    if is_too_deep(table):
+        raise InputError(f"The settings are {TOO_DEEP}. Flatten them.")
+    expand_home(table)
     return validate(table)
 
 
@@ -91,7 +99,8 @@ def _read_pyproject(start: Path) -> dict[str, Any]:
     for folder in (start, *start.parents):
         file = folder / "pyproject.toml"
         if file.is_file() and (table := _our_table(_read_toml(file))) is not None:
-            return _anchor(table, folder)
+            anchor(table, folder)
+            return table
     return {}
 
 
@@ -99,8 +108,10 @@ def _read_file(file: Path) -> dict[str, Any]:
     document = _read_toml(file)
     if not document:
         raise InputError(f"{file} holds no settings. Fill it in, or leave the option out.")
-    table = _our_table(document)
-    return _anchor(document if table is None else table, file.absolute().parent)
+    ours = _our_table(document)
+    table = document if ours is None else ours
+    anchor(table, file.absolute().parent)
+    return table
 
 
 def _our_table(document: dict[str, Any]) -> dict[str, Any] | None:
@@ -115,20 +126,3 @@ def _read_toml(file: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}. Correct it there.") from None
-
-
-def _anchor(table: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Make the file's relative paths mean the same from any working directory."""
-    if isinstance(job := table.get("job"), dict) and "command" in job:
-        job.setdefault("directory", ".")
-    for key in _PATHS + _NAMES_OR_PATHS:
-        parent, _, name = key.rpartition(".")
-        node = table.get(parent) if parent else table
-        if isinstance(node, dict) and isinstance(value := node.get(name), str) and value:
-            path = folder / Path(value).expanduser()
-            is_a_name = value in ("gsm8k", "practice") or (key == "model" and "url" in table)
-            if key in _PATHS or (path.exists() and not is_a_name):
-                node[name] = str(path)
-    if isinstance(files := table.get("gate_files"), list):
-        table["gate_files"] = [str(folder / str(file)) for file in files]
-    return table

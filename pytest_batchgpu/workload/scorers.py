@@ -14,7 +14,7 @@ import msgspec
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.lines import read_text
-from pytest_batchgpu.files.rows import parse_json
+from pytest_batchgpu.files.nested import parse_json
 from pytest_batchgpu.settings.schema import Scoring
 from pytest_batchgpu.text import did_you_mean, one_line
 from pytest_batchgpu.workload.numbers import extract_number, parse_gold, spell, visible_part

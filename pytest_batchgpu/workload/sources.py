@@ -33,7 +33,7 @@ def read_records(dataset: str, data: Data) -> Iterator[Record]:
     first = next(rows, None)
     if first is None:
         return
-    is_batch = data.prompt_field is None and isinstance(first.get("body"), dict)
+    is_batch = data.prompt_field is None and isinstance(first.nested("body"), dict)
     id_field = _field(first, data.id_field, ID_FIELDS)
     answer_field = _field(first, data.answer_field, ANSWER_FIELDS)
     prompt_field = "body" if is_batch else _field(first, data.prompt_field, PROMPT_FIELDS)
@@ -59,7 +59,7 @@ def read_records(dataset: str, data: Data) -> Iterator[Record]:
                 f"{first.where}: the answer field is missing, though later records have it. Add it."
             )
         answer = _text(_required(row, answer_field, "answer")) if answer_field else None
-        prompt = _required(row, prompt_field, "prompt")
+        prompt = row.nested("body") if is_batch else _required(row, prompt_field, "prompt")
         body = _body(row, prompt) if is_batch or isinstance(prompt, list) else None
         question = _text(prompt) if body is None else question_in(body)
         yield Record(id_, question, answer, row.where, row.fields, body)

@@ -51,6 +51,8 @@ class Script:
     fail_containing: str | None = None
     fail_first: int = 0
     retry_after: str | None = None
+    endless_containing: str | None = None
+    """The response to such a question never ends."""
     stall_after: int | None = None
     die_after: int | None = None
     slowdown: float = 0.0
@@ -136,6 +138,12 @@ class Server:
             return web.json_response(
                 {"error": {"message": refusal[1]}}, status=refusal[0], headers=headers
             )
+        if script.endless_containing and script.endless_containing in question:
+            response = web.StreamResponse()
+            await response.prepare(request)
+            while True:
+                await response.write(b'data: {"choices": [{"text": "%s"}]}\n\n' % (b"x" * 2**16))
+                await asyncio.sleep(0)
         self.tell_gpu(str(number))
         if script.die_after and number > script.die_after:
             print("torch.OutOfMemoryError: CUDA out of memory", flush=True)
@@ -181,7 +189,7 @@ class Server:
 
         if not body.get("stream"):
             whole = {"object": "chat.completion", "choices": [choice("message", text, finish)]}
-            return web.json_response(whole | {"usage": usage})
+            return web.json_response(whole | {"usage": usage, "model": body.get("model")})
         chunks = [
             {"choices": [choice("delta", text[:5], None)]},
             {"choices": [choice("delta", text[5:], finish)]},

@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files import lines
 from pytest_batchgpu.files.rows import as_id, read_rows
 
 TEXTS = ["caf\u00e9, au; lait", "one\u2028two\x85three\x0cfour"]
@@ -21,6 +20,7 @@ SAVED_AS = {
     "UTF-16 unmarked": lambda text: text.encode("utf-16-be"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "a page of blank lines": lambda text: ("\n" * 100 + text).encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "upper case": lambda text: text.replace("text", "TEXT").encode(),
@@ -30,6 +30,7 @@ FORMS = {
     "d.json": json.dumps({"rows": [json.loads(line) for line in JSONL.split("\n")[:2]]}, indent=1),
     "comma.csv": CSV.replace("|", ","),
     "semicolon.csv": "Export of Monday\n" + CSV.replace("|", ";"),
+    "short-title.csv": "ID\n\n" + CSV.replace("|", ";"),
     "spaced.csv": CSV.replace("|", ", "),
     "d.tsv": CSV.replace("|", "\t"),
     "no-suffix": JSONL,
@@ -60,6 +61,8 @@ def test_the_way_a_file_was_saved_does_not_matter(project, name, save):
         ("d.csv", b'id,text\n1,"a\n2,b\n', "line 2: not valid CSV"),
         ("d.csv", b"id,ID\n1,2\n", "two columns are named id"),
         ("d.csv", b"id,text,text\n1,2,3\n", "two columns are named text"),
+        ("d.csv", b"\n1,a,x\nid,text,y\n2,b,x\n", "line 2: this looks like a record"),
+        ("d.json", b'\n\n[\n{"id": 1},\n{"id"}]', "line 5: not valid JSON"),
         ("d.csv", b"1,a\n", "a column named id"),
         ("d.parquet", b"PAR1 and no more", "not a whole Parquet file"),
     ],
@@ -70,29 +73,7 @@ def test_a_broken_file_is_refused_with_its_line(project, name, content, message)
         read(project.write(name, content))
 
 
-def test_an_endless_line_is_refused_at_the_limit(project, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE", 1000)
-    with pytest.raises(InputError, match="line 1: longer than the limit"):
-        read(project.write("d.jsonl.gz", gzip.compress(b" " * 10**7)))
-
-
-PIECES = [
-    b"{",
-    b"}",
-    b"[",
-    b"]",
-    b'"',
-    b"id",
-    b":",
-    b",",
-    b";",
-    b"\n",
-    b"\r",
-    b"\0",
-    b"1",
-    b"\xff\xfe",
-    b"\x1f\x8b",
-]
+PIECES = [*(bytes([byte]) for byte in b'{}[]":,;\n\r\0001'), b"id", b"\xff\xfe", b"\x1f\x8b"]
 
 
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])

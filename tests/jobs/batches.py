@@ -1,5 +1,8 @@
 """Batches of sums, and a check of their results that shares no code with the product."""
 
+import csv
+import io
+import json
 import random
 import signal
 import time
@@ -20,6 +23,18 @@ def batch(count):
         }
         for n in range(count)
     ]
+
+
+def as_csv(rows):
+    """As a spreadsheet holds them: capital letters, and JSON in the cells that nest."""
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=";")
+    writer.writerow(name.title() for name in rows[0])
+    for row in rows:
+        writer.writerow(
+            json.dumps(cell) if isinstance(cell, dict) else cell for cell in row.values()
+        )
+    return text.getvalue()
 
 
 def assert_each_answered_once(output, count):

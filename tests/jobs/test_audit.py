@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from pytest_batchgpu.cli import main
-from tests.jobs.batches import batch
+from tests.jobs.batches import as_csv, batch
 
 CLEAN = {"missing": [], "duplicated": [], "unexpected": [], "failed": [], "torn": 0}
 
@@ -134,4 +134,30 @@ def test_what_cannot_be_audited_is_refused(project, audit):
     assert "no records" in audit("out.jsonl", source=project.write("empty.jsonl", ""))
     assert "line 2: the id 'r0' is repeated" in audit(
         "out.jsonl", source=project.write("twice.jsonl", batch(1) * 2)
+    )
+
+
+def test_an_echo_of_the_prompt_does_not_pass_for_an_answer(project, audit):
+    rows = [
+        {"id": f"r{n}", "prompt": "Hi", "Output": text}
+        for n, text in enumerate(["a", "", None, "b"])
+    ]
+    assert audit(project.write("out.jsonl", rows)) == {"failed": ["r1", "r2"]}
+
+
+def test_batch_files_saved_as_tables_keep_their_failures(project, audit):
+    project.write("in.csv", as_csv(batch(3)))
+    rows = [result("r0"), result("r1", 500), result("r2")]
+    assert audit(project.write("out.csv", as_csv(rows)), source="in.csv") == {"failed": ["r1"]}
+    assert audit("out.csv", source="in.jsonl") == {"failed": ["r1"], "missing": ["r3"]}
+    assert audit(project.write("copy.csv", as_csv(batch(4)))) == {
+        "failed": ["r0", "r1", "r2", "r3"]
+    }
+
+
+def test_rows_of_only_an_id_are_pointed_out(project):
+    project.write("in.jsonl", batch(2))
+    project.write("out.csv", "id\nr0\nr1\n")
+    project.batchgpu("audit", "--input=in.jsonl", "--output=out.csv").expect(
+        0, "only an id: 2 rows"
     )

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from pytest_batchgpu.jobs.until import parse_until
-from tests.jobs.batches import assert_each_answered_once, batch, kill_at_random
+from tests.jobs.batches import as_csv, assert_each_answered_once, batch, kill_at_random
 from tests.support import is_running, pids_in, read_jsonl, server_command, wait_until
 
 
@@ -203,3 +203,20 @@ def test_it_starts_and_ends_its_own_engine_and_survives_that_engines_death(proje
     project.batchgpu(*arguments).expect(0)
     assert_each_answered_once(output, 40)
     assert not any(map(is_running, pids_in(pids)))
+
+
+def test_an_input_saved_as_a_table_is_the_same_input(project, serve, job, output):
+    arguments = job(serve())
+    project.write("in.jsonl", as_csv(batch(40)))
+    project.batchgpu(*arguments).expect(0)
+    assert_each_answered_once(output, 40)
+    project.write("in.jsonl", batch(40))
+    project.batchgpu(*arguments).expect(0, "40 done")
+
+
+@pytest.mark.parametrize(("model", "told"), [("fake-model", False), ("other", True)])
+def test_a_resume_on_another_model_says_so(project, serve, job, output, model, told):
+    project.batchgpu(*job(serve())).expect(0)
+    output.write_bytes(output.read_bytes()[:2000])
+    run = project.batchgpu(*job(serve(models=[model]))).expect(0)
+    assert ("The saved answers are from fake-model" in run.output) == told

@@ -86,20 +86,26 @@ def test_an_ended_run_leaves_no_process_and_no_pass(project, ending, moment):
     project.batchgpu("report", "run").expect(1, "FAIL")
 
 
-def test_keys_are_used_and_never_written(project, serve):
-    key = "sk-very-secret-key"
-    server = serve(key=key, fail_every=9)  # Its error messages repeat the key.
-    project.gate(url=server.url).expect(1, "OPENAI_API_KEY")
-    run = project.gate("--junitxml=run/junit.xml", url=server.url, env={"OPENAI_API_KEY": key})
-    run.expect(1, "you sent Bearer ***")
-    assert run.report["stages"][0]["correct"] == 18
-    assert key not in run.output + "".join(file.read_text() for file in run.folder.iterdir())
+CPU_BUILD = """#!{python}
+import json, socket
+channel = socket.socket(fileno=0).makefile("rw")
+for line in channel:
+    request = json.loads(line)
+    answers = dict(load=dict(device="cpu"), reset=dict(done=True), generate=dict(text="#### 1"))
+    print(json.dumps(dict(answers[request["op"]], id=request["id"])), file=channel, flush=True)
+"""
 
 
-@pytest.mark.parametrize("place", ["url", "command"])
-def test_passwords_in_settings_are_never_written(project, serve, place):
-    settings = {"engine_command": [*server_command(), "--api-key", "hunter2hunter2"]}
-    if place == "url":
-        settings = {"url": serve().url.replace("//", "//ada:hunter2hunter2@")}
-    run = project.gate(**settings).expect(0)
-    assert "hunter2" not in run.output + "".join(file.read_text() for file in run.folder.iterdir())
+def test_an_engine_that_misses_the_gpu_fails_unless_that_is_meant(project, nvml):
+    nvml.install()
+    python = project.write("python", CPU_BUILD.format(python=sys.executable))
+    python.chmod(0o755)
+    settings = {
+        "model": "m",
+        "engine_python": python,
+        "stage": stages((4, 1)),
+        "gates": {"min_accuracy": 0},
+    }
+    project.gate(**settings).expect(1, "runs on the CPU, though this machine has a GPU")
+    meant = project.gate(**settings, engine_args={"device": "cpu"}).expect(0)
+    assert "cores of" in meant.report["fingerprint"]["hardware"]

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
-from tests.support import stages
+from tests.support import ROOT, Project, stages
 
 WHOLE_SET = {"stage": stages((1319, 256))}
 NO_TIMING = {"max_throughput_drop": 1, "max_latency_rise": 1000}
@@ -111,3 +112,52 @@ def test_without_gold_answers_the_format_is_gated(project, serve, answer, status
     run = project.gate(url=serve(answer=answer).url, dataset="d.csv", scorer="json").expect(status)
     assert "no gold answers" in run.gate("accuracy")["message"]
     assert run.failed == ({("truncation", 1)} if status else set())
+
+
+def test_a_baseline_that_lost_records_is_refused_and_not_taken_as_worse(project, serve):
+    project.gate(out="old", url=serve().url).expect(0)
+    records = project.path / "old" / "records.jsonl"
+    records.write_text("".join(records.read_text().splitlines(keepends=True)[:10]))
+    project.gate(url=serve(wrong_share=0.5).url, baseline="old").expect(4, "records.jsonl")
+
+
+def test_the_latest_run_as_a_baseline_shows_its_own_answers(project, serve):
+    project.configure(url=serve().url)
+    project.pytest("--gpu-stage=1").expect(0)
+    options = ["--gpu-baseline=.batchgpu/latest", f"--gpu-url={serve(answer='#### 999').url}"]
+    run = project.pytest("--gpu-stage=1", *options, out=".batchgpu/latest").expect(1)
+    assert "so there are" in (run.folder / "report.html").read_text()
+
+
+def test_judging_again_leaves_a_committed_baseline_alone(project, serve):
+    baseline = project.gate(url=serve().url).expect(0).folder / "baseline.json"
+    committed = baseline.read_bytes()
+    project.batchgpu("report", "run", "--set=gates.max_p99=1h").expect(0)
+    assert baseline.read_bytes() == committed
+
+
+def test_proposed_settings_pass_a_rehearsal_in_another_checkout(project, serve, tmp_path):
+    rows = [{"question": f"Ada has {n} pens and buys 2", "answer": n + 2} for n in range(16)]
+    project.write("data/sums.jsonl", rows)
+    shutil.copy(ROOT / "docs" / "examples" / "nightly.py", project.path)
+    command = [sys.executable, "nightly.py", "--in={input}", "--out={output}", "--base-url={url}"]
+    project.gate(
+        url=serve(per_char=0.0002, delay=0.2).url,  # Long inputs take several times as long.
+        dataset="data/sums.jsonl",
+        stage=stages((16, 8), rehearse=True),
+        job={"command": command, "schedule": "kill@start"},
+    ).expect(0)
+    (project.path / "ci").mkdir()
+    project.batchgpu("init", "run", "--output=ci/gate.toml").expect(0, "--gpu-stage=1")
+    assert str(project.path) not in (project.path / "ci" / "gate.toml").read_text()
+    runner = Project(project.path.rename(tmp_path / "runner"))
+    runner.pytest(
+        "--gpu-stage=1", "--gpu-config=ci/gate.toml", "--gpu-set=gates.min_correct_per_s=0.1"
+    ).expect(0)
+
+
+def test_a_tilde_in_an_option_is_the_home_folder(project, serve):
+    home = {"HOME": str(project.path / "home")}
+    project.gate(out="~/old", url=serve().url, env=home).expect(0)
+    run = project.gate("--gpu-baseline=~/old", url=serve().url, gates=NO_TIMING, env=home)
+    assert run.expect(0).gate("baseline")["samples"] == 20

@@ -26,6 +26,7 @@ class Worker:
         except ModuleNotFoundError as error:
             sys.exit(f"{error}. Install pytest-batchgpu[vllm], or set engine_python.")
         self.vllm, self.channel = vllm, channel
+        load["args"].pop("device", None)  # A build of vLLM has only one.
         # Its own figures, and each request's timings, exist only with the statistics on.
         self.llm = vllm.LLM(model=load["model"], **{"disable_log_stats": False, **load["args"]})
         self.has_gauges = not load["args"].get("disable_log_stats")

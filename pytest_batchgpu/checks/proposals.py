@@ -1,0 +1,52 @@
+"""Limits that a run passes with room for noise, and that a real regression would not."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.accuracy import ENOUGH_RECORDS
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.run import Run
+from pytest_batchgpu.evidence.steps import RAMP_STEPS, Step
+from pytest_batchgpu.stats import percentile, wilson
+
+
+class Proposal(NamedTuple):
+    setting: str
+    limit: float | str
+    why: str
+
+
+def propose_limits(run: Run) -> Iterator[Proposal]:
+    steps = [step for stage in run.stages for step in stage.steps if step.answered]
+    mains = [step for step in steps if step.name == "main"]
+    if not mains:
+        raise InputError(
+            "The run answered no request, so it suggests no limits. Use one that passed."
+        )
+    if run.has_gold:  # The gate holds every large step to the floor itself, and the last one.
+        strict = [step for step in mains if len(step.ids) >= ENOUGH_RECORDS or step is mains[-1]]
+        yield min(map(_accuracy, strict), key=lambda proposal: proposal.limit)
+    timed = [step for step in steps if step.name in (*RAMP_STEPS, "long_inputs")]
+    p99 = max(percentile([outcome.wait_s for outcome in step.answered], 99) for step in timed)
+    why = f"twice the worst measured, {units.duration(p99)}"
+    yield Proposal("max_p99", f"{math.ceil(2 * p99)}s", why)
+    widest = max(step.batch_size for step in mains)
+    if rate := min(step.good / step.elapsed_s for step in mains if step.batch_size == widest):
+        why = f"half the measured {units.number(rate)}"
+        yield Proposal("min_correct_per_s", float(f"{rate / 2:.2g}"), why)
+    yield from _memory("max_vram", 0.05, [step.usage.peak_vram_bytes for step in steps])
+    yield from _memory("max_ram", 0.25, [step.usage.peak_ram_bytes for step in steps])
+
+
+def _accuracy(step: Step) -> Proposal:
+    low, _ = wilson(step.good, len(step.ids), 0.99)
+    why = f"measured {units.share(step.good / len(step.ids))}; the low end of its 99% interval"
+    return Proposal("min_accuracy", math.floor(100 * low) / 100, why)
+
+
+def _memory(setting: str, room: float, peaks: list[int | None]) -> Iterator[Proposal]:
+    if peak := max(filter(None, peaks), default=0):
+        why = f"{room:.0%} over the measured {units.size(peak)}"
+        yield Proposal(setting, f"{math.ceil((1 + room) * peak / 2**20)}MiB", why)

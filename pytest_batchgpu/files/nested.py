@@ -1,0 +1,39 @@
+"""Parses JSON, within a limit on its depth."""
+
+import json
+from typing import Any
+
+import msgspec
+
+MAX_DEPTH = 100
+"""Levels of nesting in one record."""
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+
+def parse_json(text: str) -> Any:
+    """Parse JSON, with the NaN that Python writes too. Raises ValueError."""
+    try:
+        try:
+            value = msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            value = json.loads(text)
+            msgspec.json.encode(value)  # Refuses half a surrogate pair, which no file can hold.
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
+        raise ValueError(TOO_DEEP)
+    return value
+
+
+def is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+        if not level:
+            return False
+    return True

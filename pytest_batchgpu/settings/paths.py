@@ -1,0 +1,58 @@
+"""The settings that name files. In a settings file they start from that file's folder."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_PATHS = (
+    "baseline", "out", "gate_files", "job.directory", "prompt.examples", "scoring.schema",
+    "window.input",
+)  # fmt: skip
+_NAMES_OR_PATHS = ("dataset", "model", "engine_python")
+_BUILT_IN_DATASETS = ("gsm8k", "practice")
+
+
+def anchor(table: dict[str, Any], folder: Path) -> None:
+    """Make a file's relative paths mean the same from any working directory."""
+    if isinstance(job := table.get("job"), dict) and "command" in job:
+        job.setdefault("directory", ".")
+    _rewrite(table, folder, str)
+
+
+def expand_home(table: dict[str, Any]) -> None:
+    """A shell leaves the ~ in --option=~/file as it is."""
+    _rewrite(table, Path(), lambda path: str(path) if path.is_absolute() else None)
+
+
+def make_portable(table: dict[str, Any], folder: Path) -> None:
+    """For a file in ``folder`` that is to be committed: name what is in the project relatively."""
+    folder = folder.absolute()
+
+    def spell(path: Path) -> str:
+        ours = path.is_relative_to(folder) or path.is_relative_to(Path.cwd())
+        return os.path.relpath(path, folder) if ours else str(path)
+
+    _rewrite(table, Path.cwd(), spell)
+    if table.get("job", {}).get("directory") == ".":
+        del table["job"]["directory"]
+
+
+def _rewrite(table: dict[str, Any], folder: Path, spell: Callable[[Path], str | None]) -> None:
+    """Respell each path, taken from ``folder``. A value of the wrong type is refused later."""
+
+    def respelled(key: str, value: object) -> object:
+        if isinstance(value, list | tuple) and key == "gate_files":
+            return [respelled(key, each) for each in value]
+        if not (isinstance(value, str) and value):
+            return value
+        path = folder / os.path.expanduser(value)  # noqa: PTH111 Path's raises for "~nobody".
+        is_a_name = value in _BUILT_IN_DATASETS or (key == "model" and "url" in table)
+        is_a_path = key in _PATHS or (os.path.exists(path) and not is_a_name)  # noqa: PTH110
+        return (spell(path) or value) if is_a_path else value
+
+    for key in _PATHS + _NAMES_OR_PATHS:
+        parent, _, name = key.rpartition(".")
+        node = table.get(parent) if parent else table
+        if isinstance(node, dict) and name in node:
+            node[name] = respelled(key, node[name])

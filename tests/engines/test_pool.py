@@ -1,0 +1,30 @@
+import pytest
+import uvloop
+
+from pytest_batchgpu.engines.pool import Pool
+from pytest_batchgpu.engines.protocol import CHAT, Reply
+from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.evidence.samples import Replica
+
+
+class Blinking:
+    """Unavailable for its first few requests, as a Ray actor can be, and then healthy."""
+
+    def __init__(self, outages):
+        self.outages = outages
+
+    async def relay(self, path, body):
+        self.outages -= 1
+        if self.outages >= 0:
+            raise EngineError("It is unavailable.")
+        return Reply(200, b"{}")
+
+    async def check(self):
+        pass
+
+
+def test_a_replica_that_was_lost_and_came_back_is_still_reported():
+    pool = Pool([(Blinking(1), Replica(1, "here")), (Blinking(0), Replica(2, "there"))])
+    assert uvloop.run(pool.relay(CHAT, {})).status == 200
+    with pytest.raises(EngineError, match=r"Replica 1 \(here\) was lost"):
+        uvloop.run(pool.check())
