@@ -1,6 +1,8 @@
 """What users stored with a release opens in this version. Never regenerate these files."""
 
+import functools
 import json
+import operator
 import shutil
 
 import pytest
@@ -49,3 +51,24 @@ def test_a_half_finished_job_resumes(project, serve, saved):
     )
     assert_each_answered_once(project.path / "out.jsonl", 6)
     assert server.stats["count"] == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "place", "value"),
+    [
+        ("run.json", ["through"], 9),
+        ("run.json", ["questions"], {}),
+        ("run.json", ["plan", 1, "number"], 9),
+        ("run.json", ["stages", 0, "steps", 0, "ids"], []),
+        ("run.json", ["stages", 0, "steps", 0, "elapsed_s"], 0),
+        ("run.json", ["stages", 1, "steps", 0, "batch_size"], 0),
+        ("baseline.json", ["stages", 0, "good"], ""),
+    ],
+    ids=str,
+)
+def test_figures_that_do_not_fit_together_are_called_damage(project, file, place, value):
+    shutil.copytree(ROOT / "tests" / "saved" / "format-1" / "run", project.path / "run")
+    document = json.loads((project.path / "run" / file).read_text())
+    functools.reduce(operator.getitem, place[:-1], document)[place[-1]] = value
+    project.write(f"run/{file}", json.dumps(document))
+    project.batchgpu("compare", "run/baseline.json", "run").expect(4, f"{file} is damaged")

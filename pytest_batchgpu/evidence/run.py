@@ -62,7 +62,10 @@ class Run(Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         numbers = [stage.number for stage in self.stages]
-        planned = all(stage.steps and stage.records in self.questions for stage in self.plan)
+        planned = all(
+            stage.number == number and stage.steps and stage.records in self.questions
+            for number, stage in enumerate(self.plan, 1)
+        )
         in_order = numbers == sorted(set(numbers) & set(range(1, self.through + 1)))
         if not (planned and in_order and 1 <= self.through <= len(self.plan)):
             raise ValueError("its plan and its stages do not fit together")

@@ -88,6 +88,10 @@ class Step(Struct, kw_only=True):
     """The end of the engine's log, kept when a request failed."""
     outcomes: list[Outcome] = []
 
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or (self.finished and not (self.ids and self.elapsed_s > 0)):
+            raise ValueError("a step's figures do not fit together")
+
     @property
     def label(self) -> str:
         return f"{self.name} step ({len(self.ids):,} records at batch {self.batch_size})"
