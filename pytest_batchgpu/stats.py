@@ -28,9 +28,8 @@ def wilson(successes: int, trials: int, confidence: float = 0.95) -> tuple[float
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     centre = successes + z * z / 2
     spread = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
-    return max(0.0, (centre - spread) / (trials + z * z)), min(
-        1.0, (centre + spread) / (trials + z * z)
-    )
+    total = trials + z * z
+    return max(0.0, (centre - spread) / total), min(1.0, (centre + spread) / total)
 
 
 def mcnemar(lost: int, gained: int) -> float:

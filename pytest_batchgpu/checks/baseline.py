@@ -99,9 +99,8 @@ def _costs(before: BaselineStage, now: BaselineStage, gates: Gates) -> Iterator[
         ("Peak VRAM", before.peak_vram_bytes, now.peak_vram_bytes),
         ("Peak RAM", before.peak_ram_bytes, now.peak_ram_bytes),
     ]
-    for memory in [each for each in memories if each[1] or each[2]] or [
-        ("Peak memory", None, None)
-    ]:
+    measured = [memory for memory in memories if any(memory[1:])]
+    for memory in measured or [("Peak memory", None, None)]:
         yield from _rise(*memory, "max_memory_rise", gates, units.size)
 
 

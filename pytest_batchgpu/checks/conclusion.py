@@ -10,12 +10,15 @@ from pytest_batchgpu.checks.gate import Check
 from pytest_batchgpu.checks.schedule import gates_of
 from pytest_batchgpu.evidence.run import Run, StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan import Plan, PlannedStage
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import some
 
+RunVerdict = Literal["pass", "fail", "partial", "demo"]
+
 
 class Conclusion(Struct, kw_only=True):
-    verdict: Literal["pass", "fail", "partial", "demo"]
+    verdict: RunVerdict
     reason: str
     largest_batch_size: int | None
     """Of the stages that passed whole, before any that failed."""
@@ -63,45 +66,47 @@ def conclude(run: Run, verdicts: Sequence[Verdict]) -> Conclusion:
     failures = [each for each in verdicts if each.failed]
     missing = left_out(run, verdicts)
     first_failed = min((failure.stage for failure in failures), default=run.through + 1)
-    passed = [
-        stage
-        for stage in run.plan[: first_failed - 1]
-        if not any(name.endswith(label("", stage.number)) for name in missing)
-    ]
-    largest = max(reversed(passed), key=lambda stage: stage.batch_size, default=None)
+    largest = _largest_whole(run.plan[: first_failed - 1], missing)
     standing = "No stage passed."
     if largest:
         standing = (
             f"Stage {largest.number} (batch {largest.batch_size}) is the largest that passed."
         )
+    claims = [*_never_tested(run), *(claim for each in verdicts for claim in each.unproven)]
 
-    verdict: Literal["pass", "fail", "partial", "demo"]
+    def conclusion(verdict: RunVerdict, reason: str) -> Conclusion:
+        return Conclusion(
+            verdict=verdict,
+            reason=reason,
+            largest_batch_size=largest.batch_size if largest else None,
+            unproven=list(dict.fromkeys(claims)),
+        )
+
     if failures:
         names = [failure.name for failure in failures if failure.stage == first_failed]
         cut_short = StageEvidence(run, first_failed).saved.failure
-        cause = cut_short.partition("\n")[0] if cut_short else f"Gates: {some(names, 20)}."
-        verdict = "fail"
-        reason = f"Stage {first_failed} failed. {cause} {standing}"
-    elif run.failure:
-        verdict = "fail"
-        reason = f"{run.failure} {standing}"
-    elif missing or run.narrowed:
-        verdict = "partial"
-        reason = "The run was narrowed" + (
-            f", and left out {some(missing, 3)}." if missing else "."
-        )
-    elif run.demo:
-        verdict = "demo"
-        reason = f"The demo passed. It says nothing about your model or GPU. {standing}"
-    else:
-        verdict, reason = "pass", standing
-    claims = [*_never_tested(run), *(claim for each in verdicts for claim in each.unproven)]
-    return Conclusion(
-        verdict=verdict,
-        reason=reason,
-        largest_batch_size=largest.batch_size if largest else None,
-        unproven=list(dict.fromkeys(claims)),
-    )
+        cause = cut_short.splitlines()[0] if cut_short else f"Gates: {some(names, 20)}."
+        return conclusion("fail", f"Stage {first_failed} failed. {cause} {standing}")
+    if run.failure:
+        return conclusion("fail", f"{run.failure} {standing}")
+    if missing:
+        return conclusion("partial", f"The run was narrowed, and left out {some(missing, 3)}.")
+    if run.narrowed:
+        return conclusion("partial", "The run was narrowed.")
+    if run.demo:
+        caveat = "It says nothing about your model or GPU."
+        return conclusion("demo", f"The demo passed. {caveat} {standing}")
+    return conclusion("pass", standing)
+
+
+def _largest_whole(stages: Plan, missing: Sequence[str]) -> PlannedStage | None:
+    """Of the stages that had all their gates, the last with the largest batch."""
+    whole = [
+        stage
+        for stage in stages
+        if not any(name.endswith(label("", stage.number)) for name in missing)
+    ]
+    return max(reversed(whole), key=lambda stage: stage.batch_size, default=None)
 
 
 def _never_tested(run: Run) -> Iterator[str]:

@@ -37,9 +37,8 @@ def _judge(stage: StageEvidence, replica: Replica) -> Iterator[Verdict]:
             yield failed(f"Replica {replica} answered no record.")
         return
     good, others_good = (sum(outcome.good for outcome in group) for group in (own, rest))
-    if fisher(good, len(own), others_good, len(rest)) <= alpha_of(stage.run) / len(
-        stage.run.replicas
-    ):
+    alpha = alpha_of(stage.run) / len(stage.run.replicas)
+    if fisher(good, len(own), others_good, len(rest)) <= alpha:
         errors = sum(outcome.error is not None for outcome in own)
         yield failed(
             f"Replica {replica} is wrong:"

@@ -122,9 +122,8 @@ def _unmeasured_lengths(stage: StageEvidence, job: JobModel) -> Iterator[str]:
     longest = max(o.prompt_chars for step in stage.saved.steps for o in step.answered)
     low = job.pace.lengths.min()
     high = job.pace.lengths.max()
-    strays = sum(not low / 2 <= length <= high * _MARGIN for length in real.by_size) / len(
-        real.by_size
-    )
+    unlike = [not low / 2 <= length <= high * _MARGIN for length in real.by_size]
+    strays = sum(unlike) / len(unlike)
     if real.longest > longest * _MARGIN:
         yield (
             f"The real input's lengths lie outside those measured: its longest prompt has"

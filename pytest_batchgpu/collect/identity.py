@@ -23,6 +23,7 @@ def fingerprint(settings: Settings, workload: Workload, machine: GpuInfo) -> Fin
     """``settings`` have to be redacted already. The engine adds its own part when it starts."""
     prompter = workload.prompter
     first = workload.prompter.body(workload.records[0])
+    file = Path(settings.dataset)
     examples = [(example.question, example.answer) for example in prompter.examples]
     return Fingerprint(
         model=settings.model,
@@ -30,9 +31,7 @@ def fingerprint(settings: Settings, workload: Workload, machine: GpuInfo) -> Fin
         engine_args=settings.engine_args,
         engine_command=settings.engine_command,
         feed=settings.feed,
-        dataset=Path(settings.dataset).name
-        if Path(settings.dataset).exists()
-        else settings.dataset,
+        dataset=file.name if file.exists() else settings.dataset,
         dataset_hash=questions_hash(sorted(workload.records, key=lambda record: record.id)),
         seed=settings.seed,
         prompt_hash=digest([prompter.template, prompter.system, prompter.chat, examples]),

@@ -81,9 +81,8 @@ class Recorder:
             finally:
                 ended = max((o.ended_s for o in step.outcomes), default=self.rig.sampler.now())
                 step.elapsed_s = max(ended - step.started_s, 1e-6)
-                step.harness_cpu = (time.process_time() - cpu) / (
-                    self.rig.sampler.now() - step.started_s
-                )
+                wall_s = self.rig.sampler.now() - step.started_s
+                step.harness_cpu = (time.process_time() - cpu) / wall_s
         step.usage = measurement.summary
         self.rig.heartbeat()
         if self._scoring_error:

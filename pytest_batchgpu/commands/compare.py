@@ -41,9 +41,8 @@ def main(arguments: argparse.Namespace) -> int:
         gates = override(Settings(gates=new.gates), arguments.set).gates
         verdicts = _judge(old, new, gates, gates.false_alarm_rate / tests)
         print(inert(f"{new.name} against {old.name}"))
-        for change in new.fingerprint.changes_since(old.fingerprint) or [
-            "nothing in the fingerprint"
-        ]:
+        changes = new.fingerprint.changes_since(old.fingerprint)
+        for change in changes or ["nothing in the fingerprint"]:
             print(f"  changed: {change}")
         for verdict in verdicts:
             print(f"  {verdict.verdict.upper()} stage {verdict.stage}")

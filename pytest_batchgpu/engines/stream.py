@@ -77,15 +77,9 @@ def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> 
             break
         if kind not in (b"", b"message", b"error") or not data:
             continue
-        try:
-            chunk = _decode(data)
-        except (ValueError, RecursionError):
-            if kind != b"error":
-                result.error = f"the server sent an unreadable event: {_show(data)}"
-                break
-            chunk = _Chunk()
-        if kind == b"error" or chunk.error or chunk.object == "error":
-            result.error = f"the server sent an error: {error_message(data)}"
+        chunk = _chunk(kind, data)
+        if isinstance(chunk, str):
+            result.error = chunk
             break
         if chunk.usage and chunk.usage.completion_tokens:  # Totals so far, so the last one counts.
             result.prompt_tokens = chunk.usage.prompt_tokens
@@ -103,11 +97,27 @@ def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> 
     if streamed and first_token_end is not None:
         ends = list(itertools.accumulate(map(len, pieces)))
         result.ttft_s = stamps[bisect.bisect_left(ends, first_token_end)] - started
-    if result.error is None and result.finish_reason in _FAILED_FINISHES:
-        result.error = f"the server ended the request with the reason {result.finish_reason}"
-    if result.error is None and result.finish_reason is None:
-        result.error = "the response ended before any finish reason"
+    result.error = result.error or _bad_ending(result.finish_reason)
     return result
+
+
+def _chunk(kind: bytes, data: bytes) -> _Chunk | str:
+    """An event's chunk, or else why it fails the request."""
+    try:
+        chunk = _Chunk(error=True) if kind == b"error" else _decode(data)
+    except (ValueError, RecursionError):
+        return f"the server sent an unreadable event: {_show(data)}"
+    if chunk.error or chunk.object == "error":
+        return f"the server sent an error: {error_message(data)}"
+    return chunk
+
+
+def _bad_ending(finish_reason: str | None) -> str | None:
+    if finish_reason is None:
+        return "the response ended before any finish reason"
+    if finish_reason in _FAILED_FINISHES:
+        return f"the server ended the request with the reason {finish_reason}"
+    return None
 
 
 def decode_whole(body: bytes) -> Completion:

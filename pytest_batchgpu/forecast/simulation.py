@@ -78,6 +78,7 @@ def simulate(job: JobModel, seed: int = 0) -> Nights:
     draining = np.ceil(lanes * np.clip((needed - by_deadline) / mean_s, 0, 1))
     remainder = np.where(finish <= job.deadline_s, 0, np.maximum(1, np.maximum(left, draining)))
     waiting_s = float(stops.mean()) * job.restart_wait_s
+    delay_s = float(np.mean(finish - needed)) - begins
     return Nights(
         finish_s=finish,
         remainder=np.minimum(job.records, remainder),
@@ -89,11 +90,7 @@ def simulate(job: JobModel, seed: int = 0) -> Nights:
             "records": float(records_s.mean()),
             "retries": float(retries_s.mean()),
             "waiting for a machine": waiting_s,
-            "recovery and redone work": max(
-                0.0, float(np.mean(finish - needed)) - begins - waiting_s
-            )
-            if stops.any()
-            else 0.0,
+            "recovery and redone work": max(0.0, delay_s - waiting_s) if stops.any() else 0.0,
             "drain": float(drain_s.mean()),
         },
     )

@@ -77,9 +77,8 @@ class OutputReader:
     def _holds_no_answer(self, row: Row) -> bool:
         """Its answer is empty, or all its other fields are, or it is just the request again."""
         fields = {name.lower(): value for name, value in self.beside_id(row).items()}
-        if fields.keys() <= {"method", "url", "body"} and isinstance(
-            body := row.nested("body"), dict
-        ):
+        body = row.nested("body") if fields.keys() <= {"method", "url", "body"} else None
+        if isinstance(body, dict):
             return question_in(body) != ""
         fields.pop("error", None)
         values = [fields[name] for name in _ANSWER_FIELDS if name in fields] or [*fields.values()]

@@ -86,6 +86,7 @@ def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str]
         for step in stage.steps
     ]
     stages = [each for each in figures if each.step == "main"]
+    old = run.baseline
     return Report(
         **structs.asdict(conclude(run, verdicts)),
         format=FORMAT,
@@ -102,9 +103,7 @@ def build_report(run: Run, verdicts: Sequence[Verdict], overrides: Sequence[str]
         resume={stage.number: stage.resume for stage in run.stages if stage.resume},
         reuse=dict(_study(StageEvidence(run, run.through))),
         fingerprint=run.fingerprint,
-        changed_since_baseline=run.fingerprint.changes_since(run.baseline.fingerprint)
-        if run.baseline
-        else None,
+        changed_since_baseline=run.fingerprint.changes_since(old.fingerprint) if old else None,
         overrides=list(overrides),
         notes=run.notes,
         window=_window(StageEvidence(run, window_stage(run))),
@@ -117,6 +116,7 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
     scored = any(outcome.correct is not None for outcome in step.outcomes)
     correct = sum(bool(outcome.correct) for outcome in step.outcomes) if scored else None
     tokens = [outcome.output_tokens for outcome in answered if outcome.output_tokens is not None]
+    asked = max(len(step.ids), len(step.outcomes))
     pairs = pair_up(stage, step)
     return StepFigures(
         stage=stage.number,
@@ -125,18 +125,14 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
         batch_size=step.batch_size,
         finished=step.finished,
         correct=correct,
-        accuracy_interval=None
-        if correct is None
-        else wilson(correct, max(len(step.ids), len(step.outcomes))),
+        accuracy_interval=None if correct is None else wilson(correct, asked),
         errors=len(step.failed),
         elapsed_s=step.elapsed_s,
         latency_s=_percentiles([outcome.wait_s for outcome in step.outcomes]),
         ttft_s=_percentiles([outcome.ttft_s for outcome in answered if outcome.ttft_s is not None]),
         records_per_s=len(answered) / seconds,
         correct_per_s=None if correct is None else correct / seconds,
-        output_tokens_per_s=sum(tokens) / seconds
-        if tokens and len(tokens) == len(answered)
-        else None,
+        output_tokens_per_s=sum(tokens) / seconds if 0 < len(tokens) == len(answered) else None,
         peak_in_flight=step.peak_in_flight,
         batch_size_reached=step.load.peak_running if step.load else None,
         drift=timeline.drift(step) if step.name == "soak" else None,
@@ -177,11 +173,8 @@ def _peak(stages: Sequence[StepFigures]) -> int | None:
         rate = stage.records_per_s if stage.correct_per_s is None else stage.correct_per_s
         best[stage.batch_size] = max(rate, best.get(stage.batch_size, 0))
     for size, _ in itertools.pairwise(sorted(best)):
-        if (
-            0
-            < max(rate for other, rate in best.items() if other > size)
-            < _STILL_GROWING * best[size]
-        ):
+        beyond = max(rate for other, rate in best.items() if other > size)
+        if 0 < beyond < _STILL_GROWING * best[size]:
             return size
     return None
 

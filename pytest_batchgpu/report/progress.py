@@ -40,7 +40,7 @@ class ProgressMeter:
         self._drawn_at, self._open = now, True
 
     def say(self, message: str) -> None:
-        self._write(f"{_ERASE if self._live and self._open else chr(10)}{message}\n")
+        self._write((_ERASE if self._live and self._open else "\n") + message + "\n")
 
     def clear(self) -> None:
         if self._live and self._open:

@@ -149,11 +149,13 @@ def _read(uuid: str, handle: Any, lacks: set[object]) -> GpuReading:
         power_w=None if milliwatts is None else milliwatts / 1000,
         energy_j=None if millijoules is None else millijoules / 1000,
         temperature_c=celsius,
-        throttles=None
-        if events is None
-        else [why for bits, why in _THROTTLES.items() if events & bits],
+        throttles=None if events is None else _throttles(events),
         lost=silent or pynvml.NVML_ERROR_GPU_IS_LOST in errors,
     )
+
+
+def _throttles(events: int) -> list[str]:
+    return [why for bits, why in _THROTTLES.items() if events & bits]
 
 
 def _optional(function: Callable[..., T], *arguments: object) -> T | None:

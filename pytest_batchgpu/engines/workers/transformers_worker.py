@@ -54,9 +54,8 @@ class Worker:
         config = self.model.config.get_text_config()
         self.context_limit = context_limit or getattr(config, "max_position_embeddings", None)
         ends = self.model.generation_config.eos_token_id
-        self.ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {
-            None
-        }
+        ends = ends if isinstance(ends, list) else [ends]
+        self.ends = {*ends, self.tokenizer.eos_token_id} - {None}
         channel.answer(
             load,
             version=transformers.__version__,
@@ -76,9 +75,8 @@ class Worker:
                     waiting.append(self.admit(request))
                 except Exception as error:
                     self.channel.refuse(request, error)
-            batch = [row for row in waiting if row.sampling == waiting[0].sampling][
-                : self.max_batch
-            ]
+            alike = [row for row in waiting if row.sampling == waiting[0].sampling]
+            batch = alike[: self.max_batch]
             self.generate(batch, left_out=len(waiting) - len(batch))
             waiting = [row for row in waiting if not row.done]
 

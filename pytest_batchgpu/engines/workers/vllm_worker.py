@@ -88,13 +88,11 @@ class Worker:
 
     def finish(self, output: Any) -> None:
         answer = output.outputs[0]
-        failed = answer.finish_reason in ("abort", "error")
+        failure = f"vLLM ended the request with the reason {answer.finish_reason}"
         self.channel.answer(
             self.running.pop(output.request_id),
             text=answer.text,
-            error=f"vLLM ended the request with the reason {answer.finish_reason}"
-            if failed
-            else None,
+            error=failure if answer.finish_reason in ("abort", "error") else None,
             finish_reason=answer.finish_reason,
             prompt_tokens=len(output.prompt_token_ids),
             output_tokens=len(answer.token_ids),
