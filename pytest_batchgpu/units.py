@@ -41,6 +41,13 @@ def parse_size(text: str) -> int:
     return round(float(size[1]) * math.pow(base, power))
 
 
+def parse_count(text: str) -> int:
+    """The whole number in "5000" or "5,000"."""
+    if not re.fullmatch(r"\d{1,15}|\d{1,3}(?:,\d{3}){1,4}", text.strip()):
+        raise ValueError("write a whole number, such as 5000")
+    return int(text.replace(",", ""))
+
+
 def parse_share(text: str) -> float:
     """The fraction in "85%" or "0.85"."""
     share = re.fullmatch(rf"{_NUMBER}\s*(%?)", text.strip())

@@ -76,6 +76,25 @@ def test_the_nightly_example_passes(project, serve):
     project.pytest(*options, env={"PATH": path}).expect(0, "Cost per batch, spot")
 
 
+def test_the_tickets_example_passes_and_says_when_a_job_wanted_rows(project, serve):
+    shutil.copytree(EXAMPLES, project.path, dirs_exist_ok=True)
+    rows = "".join(f"T{n};I was charged {n} times.;billing\n" for n in range(64))
+    project.write("tickets.csv", f"Ticket ID;Ticket Text;Team\n{rows}".encode("utf-8-sig"))
+    server = serve(answer="billing")
+    options = [
+        "--gpu-stage=2",
+        "--gpu-config=tickets.toml",
+        f"--gpu-url={server.url}",
+        "--gpu-out=run",
+    ]
+    env = {"PATH": f"{sys.prefix}/bin:{project.env['PATH']}"}
+    run = project.pytest(*options, "--gpu-set=job.schedules=3", env=env).expect(0)
+    assert run.report["resume"]["2"]["trials"][0]["answers_matched"] == 64
+    assert "I was charged" in server.stats["requests"][0]["messages"][0]["content"]
+    as_batch = "--gpu-set=job.command=python tickets.py {input} {output} {url}"
+    project.pytest(*options, as_batch, env=env).expect(1, "KeyError", "give the job {rows}")
+
+
 def test_the_github_recipe_passes_actionlint():
     if not shutil.which("actionlint"):
         pytest.skip("actionlint is not installed.")

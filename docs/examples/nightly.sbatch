@@ -1,11 +1,14 @@
 #!/bin/bash
+# sbatch nightly.sbatch "$(date --date='tomorrow 05:45' --iso-8601=minutes)"
+# The stop has a date, so that a job which is requeued too late does not run all day.
 #SBATCH --gpus=1
 #SBATCH --time=08:00:00
 #SBATCH --requeue
 set -euo pipefail
 
-# After a preemption the gate has already passed, and the batch resumes from its output.
-if [ ! -e results.jsonl ]; then
-    pytest --gpu-stage=2 --gpu-config=batchgpu.toml
+# A requeued job keeps its id: its gate has already passed, and its batch resumes from the output.
+results="results-$SLURM_JOB_ID.jsonl"
+if [ ! -e "$results" ]; then
+    pytest --gpu-stage=3 --gpu-config=batchgpu.toml
 fi
-exec batchgpu run --input requests.jsonl --output results.jsonl --config batchgpu.toml --until 05:45
+exec batchgpu run --input requests.jsonl --output "$results" --config batchgpu.toml --until "$1"

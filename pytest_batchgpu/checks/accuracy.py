@@ -77,10 +77,12 @@ def _holds(stage: StageEvidence, step: Step) -> Verdict:
     when = f"when the batch size went from {sizes_before} to {step.batch_size}"
     verdict = no_drop_between(stage, pairs, when)
     if stage.number == stage.run.through and step.name == "main":
-        small = f"of under {verdict.limit * 100:.1f} points" if verdict.limit else "of any size"
-        verdict.unproven.append(
-            f"A drop {small} at batch {step.batch_size} could have been missed."
+        drop = (
+            f"A drop of under {verdict.limit * 100:.1f} points"
+            if verdict.limit
+            else "Even a large drop"
         )
+        verdict.unproven.append(f"{drop} at batch {step.batch_size} could have been missed.")
     if least_identical is None:
         return verdict
     same = sum(not p.after.error and p.before.text_hash == p.after.text_hash for p in pairs)

@@ -35,7 +35,7 @@ def baseline(stage: StageEvidence) -> Verdict:
     before = old.counterpart(now)
     if before is None:
         return skipped(
-            f"The baseline has no stage of {now.records} records at batch {now.batch_size}.",
+            f"The baseline has no stage with these {now.records:,} records.",
             f"Stage {stage.number} was not compared with the baseline.",
         )
     was_good = {id_ for id_, flag in zip(main.ids, before.good, strict=True) if flag == "1"}
@@ -58,21 +58,32 @@ def no_regression(
     before = old.counterpart(now)
     assert before, "refuse_unless_comparable comes first"
     flags = [(a == "1", b == "1") for a, b in zip(before.good, now.good, strict=True)]
-    verdicts = [
-        no_drop(flags, alpha, measure=measure, when="since the baseline", examples=examples)
-    ]
-    if old.fingerprint.hardware != new.fingerprint.hardware:
-        reason = (
-            f"the hardware differs ({old.fingerprint.hardware}, now {new.fingerprint.hardware})"
-        )
+    accuracy = no_drop(flags, alpha, measure=measure, when="since the baseline", examples=examples)
+    if reason := _why_costs_differ(old, new, before, now):
         claim = f"Timing and memory were not compared with the baseline: {reason}."
-        return all_of([*verdicts, skipped(claim, claim)])
-    verdicts += _costs(before, now, gates)
-    if now.stage == next(each.stage for each in new.stages if old.counterpart(each)):
-        verdicts += _rise(
+        return all_of([accuracy, skipped(claim, claim)])
+    costs = list(_costs(before, now, gates))
+    shapes = {stage.shape for stage in old.stages}
+    if now.stage == next(stage.stage for stage in new.stages if stage.shape in shapes):
+        costs += _rise(
             "Cold start", old.start_s, new.start_s, "max_cold_start_rise", gates, units.duration
         )
-    return all_of(verdicts)
+    verdict = all_of([accuracy, *costs])
+    if verdict.failed and not accuracy.failed:
+        verdict.message += "\n" + accuracy.message.splitlines()[0]
+    return verdict
+
+
+def _why_costs_differ(
+    old: Baseline, new: Baseline, before: BaselineStage, now: BaselineStage
+) -> str | None:
+    if old.fingerprint.hardware != new.fingerprint.hardware:
+        return f"the hardware differs ({old.fingerprint.hardware}, now {new.fingerprint.hardware})"
+    if before.batch_size != now.batch_size:
+        return (
+            f"it ran stage {now.stage}'s records at batch {before.batch_size}, not {now.batch_size}"
+        )
+    return None
 
 
 def _costs(before: BaselineStage, now: BaselineStage, gates: Gates) -> Iterator[Verdict]:

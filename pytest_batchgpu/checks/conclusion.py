@@ -134,3 +134,5 @@ def _never_tested(run: Run) -> Iterator[str]:
             "The server's prefix cache could not be reset,"
             " so repeated prompts may flatter its speed."
         )
+    if steps and all(step.usage.mean_utilization == 0 for step in steps):
+        yield "That the engine uses the GPU: its utilization was zero throughout."

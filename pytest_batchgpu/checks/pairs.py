@@ -89,13 +89,15 @@ def no_drop(
     ok = p > alpha
     smallest = detectable_drop(total, gained, alpha)
     visible = smallest is not None and smallest <= before
-    reach = f"a drop of {smallest * 100:.1f} points or more" if smallest and visible else "no drop"
+    reach = "So few records could not have shown a drop."
+    if smallest and visible:
+        reach = f"This test could have seen a drop of {smallest * 100:.1f} points or more."
     lines = [
         f"{measure} {'went' if ok else 'fell'} from {units.share(before)} to"
         f" {units.share(before - drop)} {when}, on the same {units.count(total, 'record')}.",
         f"{lost:,} became wrong and {gained:,} became right; harmless noise does that with"
         f" p {'< 0.0001' if p < 0.0001 else f'= {p:.2g}'} (the gate fails at {alpha:.2g})."
-        f" This test could have seen {reach}.",
+        f" {reach}",
     ]
     if not ok:
         lines += examples

@@ -38,7 +38,12 @@ def judge_trials(evidence: Resume, max_redone: int | None, repeat: str) -> Verdi
             else f"The job fails under the schedule {trial.schedule}:",
             *(f"  {fault}" for fault in faults_of(trial, limit, first=trial is trials[0])),
         ]
-        if trial.repeated_calls is not None:
+        if trial.failure and trial.calls == 0 and not evidence.own_job:
+            lines.append(
+                "It sent no request. {input} is an OpenAI Batch file; for a file like your"
+                " dataset, give the job {rows}."
+            )
+        elif trial.repeated_calls is not None:
             lines.append(
                 f"It made {trial.calls:,} calls, of which {trial.repeated_calls:,} were repeats."
             )

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from pytest_batchgpu.checks.resume import faults_of, redo_limit
 from pytest_batchgpu.engines.process import fill_command
-from pytest_batchgpu.engines.protocol import Body
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.trials import Resume
 from pytest_batchgpu.jobs.batchfile import write_batch_input
@@ -20,7 +19,10 @@ from pytest_batchgpu.load.limits import allow_connections
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.settings.schema import Command, Job, Settings
 from pytest_batchgpu.settings.secrets import Redactor
+from pytest_batchgpu.workload.export import export_rows
 from pytest_batchgpu.workload.prompts import question_in
+from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.workload import Workload
 
 OWN_JOB = [
     sys.executable, "-P", "-m", "pytest_batchgpu", "run", "--input={input}", "--output={output}",
@@ -34,9 +36,13 @@ def check_job(job: Job) -> None:
     if job.command is None:
         return
     words = fill_command(job.command, {})
-    for needed in ("{input}", "{output}"):
-        if not any(needed in word for word in words):
-            raise InputError(f"job.command has no {needed}. Put it where the job takes that path.")
+    if not (_takes("input", words) or _takes("rows", words)):
+        raise InputError(
+            "job.command has no {input}, an OpenAI Batch file, and no {rows}, a file like the"
+            " dataset. Put one of them where the job takes that path."
+        )
+    if not _takes("output", words):
+        raise InputError("job.command has no {output}. Put it where the job takes that path.")
     if job.directory and not Path(job.directory).is_dir():
         raise InputError(f"job.directory is {job.directory}, which is not a folder. Correct it.")
     if not shutil.which(Path(job.directory or "", words[0]) if "/" in words[0] else words[0]):
@@ -44,16 +50,17 @@ def check_job(job: Job) -> None:
             f"job.command starts with {words[0]}, which is not a program. The command runs without"
             " a shell: for pipes or variables, put it in a script."
         )
-    if not _takes_url(job.command) and any(stop.kind == "outage" for stop in schedule):
+    if not _takes("url", words) and any(stop.kind == "outage" for stop in schedule):
         raise InputError("job.schedule has an outage, which needs {url} in job.command.")
 
 
 def crash_test(
     rig: Rig,
     settings: Settings,
-    requests: Iterable[tuple[str, Body]],
+    workload: Workload,
+    records: Iterable[Record],
     batch_size: int,
-    on_trial: Callable[[int, int], None] = lambda done, total: None,
+    on_trial: Callable[[int, int], None] = lambda _done, _total: None,
 ) -> Resume:
     # aiohttp is slow to import, and the first request should not wait for it.
     from pytest_batchgpu.jobs.proxy import Proxy
@@ -61,17 +68,21 @@ def crash_test(
 
     job = settings.job
     command = settings.job.command or OWN_JOB
+    own_prompts = _takes("rows", command)
     # Calls are traced to records by their question, so two records must not share one.
-    unique = {question_in(body): (id_, body) for id_, body in requests}
+    unique = {
+        record.question.strip() if own_prompts else question_in(workload.request(record)): record
+        for record in records
+    }
     evidence = Resume(own_job=job.command is None, batch_size=batch_size)
     allow_connections(4 * batch_size)
     with ExitStack() as stack:
         proxy = None
         model = settings.model or ""
-        if _takes_url(command):
+        if _takes("url", command):
             engine = rig.warm(settings)
             model = engine.info.model
-            proxy = Proxy(engine.engine, model, {text: id_ for text, (id_, _) in unique.items()})
+            proxy = Proxy(engine.engine, model, {text: each.id for text, each in unique.items()})
             stack.callback(lambda: rig.loop.submit(proxy.stop()).result() if proxy else None)
             rig.loop.call(proxy.start())
         else:
@@ -80,10 +91,12 @@ def crash_test(
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(dir=site.temp_root, ignore_cleanup_errors=True)
         )
+        chosen = list(unique.values())
         source = Path(folder, "input.jsonl")
-        write_batch_input(source, unique.values(), model)
-        ids = [id_ for id_, _ in unique.values()]
-        subject = JobUnderTest(command, source, ids, model, batch_size, site, settings, proxy)
+        write_batch_input(source, ((each.id, workload.request(each)) for each in chosen), model)
+        rows = export_rows(chosen, settings, Path(folder)) if own_prompts else None
+        ids = [each.id for each in chosen]
+        subject = JobUnderTest(command, source, rows, ids, model, batch_size, site, settings, proxy)
 
         def fails(schedule: Schedule) -> bool:
             first = not evidence.trials
@@ -96,5 +109,5 @@ def crash_test(
     return evidence
 
 
-def _takes_url(command: Command) -> bool:
-    return "{url}" in str(command)
+def _takes(placeholder: str, command: Command) -> bool:
+    return f"{{{placeholder}}}" in str(command)

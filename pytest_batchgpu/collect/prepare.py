@@ -8,7 +8,7 @@ from pytest_batchgpu.checks.baseline import ALLOWANCES
 from pytest_batchgpu.collect.crashes import check_job
 from pytest_batchgpu.collect.identity import fingerprint, questions_hash
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.baseline import refuse_unless_comparable
+from pytest_batchgpu.evidence.baseline import refuse_if_it_stopped_early, refuse_unless_comparable
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_baseline
 from pytest_batchgpu.evidence.run import FORMAT, Run
@@ -74,3 +74,4 @@ def attach_baseline(run: Run, path: Path) -> None:
     run.baseline = read_baseline(path)
     shapes = [(s.records, s.batch_size, run.questions[s.records]) for s in run.plan[: run.through]]
     refuse_unless_comparable(run.baseline, shapes, run.name)
+    refuse_if_it_stopped_early(run.baseline, run.through)

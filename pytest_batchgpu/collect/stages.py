@@ -152,11 +152,11 @@ class StageCollector:
         workload, settings = self._recorder.workload, self._rig.settings
         refused = {outcome.id for outcome in main.failed}  # They would fail in any job.
         records = workload.records[: settings.job.records or len(main.ids)]
-        requests = [(r.id, workload.prompter.body(r)) for r in records if r.id not in refused]
+        records = [record for record in records if record.id not in refused]
 
         def show(done: int, total: int) -> None:
             self._recorder.meter.show(f"stage {stage.number} resume", done, total, "schedules")
 
-        stage.resume = crash_test(self._rig, settings, requests, main.batch_size, show)
+        stage.resume = crash_test(self._rig, settings, workload, records, main.batch_size, show)
         for trial in stage.resume.trials:
             trial.failure = trial.failure and self._rig.redact(trial.failure)

@@ -9,14 +9,18 @@ from msgspec import structs
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.baseline import no_regression
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.baseline import Baseline, refuse_unless_comparable
+from pytest_batchgpu.evidence.baseline import (
+    Baseline,
+    refuse_if_it_stopped_early,
+    refuse_unless_comparable,
+)
 from pytest_batchgpu.evidence.reader import read_baseline
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.report.tables import Table
 from pytest_batchgpu.report.terminal import aligned
 from pytest_batchgpu.settings.schema import Gates, Settings
 from pytest_batchgpu.settings.sources import override
-from pytest_batchgpu.text import inert
+from pytest_batchgpu.text import inert, some
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -34,9 +38,11 @@ def main(arguments: argparse.Namespace) -> int:
                 f"Cannot compare {new.name}: it {new.unusable}. Use a whole run instead."
             )
         refuse_unless_comparable(old, [stage.shape for stage in new.stages], new.name)
+    refuse_if_it_stopped_early(runs[0], max(len(run.stages) for run in runs))
     tests = sum(old.counterpart(stage) is not None for old, new in pairs for stage in new.stages)
 
     regressed: list[str] = []
+    uncompared: list[str] = []
     for old, new in pairs:
         gates = override(Settings(gates=new.gates), arguments.set).gates
         verdicts = _judge(old, new, gates, gates.false_alarm_rate / tests)
@@ -47,6 +53,8 @@ def main(arguments: argparse.Namespace) -> int:
         for verdict in verdicts:
             print(f"  {verdict.verdict.upper()} stage {verdict.stage}")
             print(textwrap.indent(inert(verdict.message), "    "))
+            if verdict.verdict == "skip":
+                uncompared.append(f"stage {verdict.stage} of {new.name}")
         print()
         if any(verdict.failed for verdict in verdicts):
             regressed.append(new.name)
@@ -56,6 +64,8 @@ def main(arguments: argparse.Namespace) -> int:
         if regressed
         else "PASS. No run regressed."
     )
+    if uncompared and not regressed:
+        verdict_line += f" Not compared: {some(list(dict.fromkeys(uncompared)))}."
     print(inert(f"batchgpu: {verdict_line}"))
     return 1 if regressed else 0
 
@@ -70,15 +80,12 @@ def _judge(old: Baseline, new: Baseline, gates: Gates, alpha: float) -> list[Ver
         for stage in new.stages
     ]
     for stage in old.stages:
-        if not new.counterpart(stage):
-            # A run that stopped at a failure must not pass for having less to compare.
-            stopped = Verdict(
-                verdict="fail", message="The newer run failed before it reached this stage."
-            )
-            never_reached = len(new.stages) < stage.stage <= new.through
-            verdicts.append(
-                structs.replace(stopped if never_reached else uncompared, stage=stage.stage)
-            )
+        # A run that stopped at a failure must not pass for having less to compare.
+        if len(new.stages) < stage.stage <= new.through:
+            stopped = "The newer run failed before it reached this stage."
+            verdicts.append(Verdict(verdict="fail", stage=stage.stage, message=stopped))
+        elif stage.shape not in [each.shape for each in new.stages]:
+            verdicts.append(structs.replace(uncompared, stage=stage.stage))
     return verdicts
 
 

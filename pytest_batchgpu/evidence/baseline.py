@@ -70,9 +70,17 @@ class Baseline(Struct, kw_only=True):
     """Why this run cannot be compared."""
 
     def counterpart(self, stage: BaselineStage) -> BaselineStage | None:
-        """Our stage that can be paired with another run's ``stage``."""
-        same = [each for each in self.stages if each.shape == stage.shape]
-        return min(same, key=lambda each: abs(each.stage - stage.stage), default=None)
+        """Our stage with the same questions as another run's, at the nearest batch size."""
+
+        def distance(ours: BaselineStage) -> tuple[int, int]:
+            return abs(ours.batch_size - stage.batch_size), abs(ours.stage - stage.stage)
+
+        same = [
+            ours
+            for ours in self.stages
+            if (ours.records, ours.questions) == (stage.records, stage.questions)
+        ]
+        return min(same, key=distance, default=None)
 
 
 def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) -> None:
@@ -93,4 +101,13 @@ def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) 
         raise InputError(
             f"{refusal}: they answered other questions. Use the same dataset and seed"
             f" ({old.fingerprint.dataset}, seed {old.fingerprint.seed}), or record a new baseline."
+        )
+
+
+def refuse_if_it_stopped_early(old: Baseline, through: int) -> None:
+    """Or accepting a run that failed its first stage would turn off the later comparisons."""
+    if len(old.stages) < min(old.through, through):
+        raise InputError(
+            f"{old.name} failed at stage {len(old.stages)}, so the later stages would have no"
+            " baseline. Record one that goes as far, with an empty --gpu-baseline=."
         )

@@ -42,8 +42,9 @@ def read_baseline(path: Path) -> Baseline:
     elif path.is_file() or (path / "baseline.json").is_file():
         baseline = _document(path if path.is_file() else path / "baseline.json", Baseline)
     else:
+        absent = "" if path.exists() else ": it does not exist"
         raise InputError(
-            f"{path} is not a baseline. Name a run's folder, or the baseline.json from one."
+            f"{path} is not a baseline{absent}. Name a run's folder, or the baseline.json from one."
         )
     # A link such as .batchgpu/latest is about to lead to the new run.
     baseline.name = str(path.parent / path.readlink() if path.is_symlink() else path)

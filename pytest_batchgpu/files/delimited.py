@@ -1,5 +1,6 @@
 """CSV with commas, semicolons or tabs, and perhaps a title above the header."""
 
+import contextlib
 import csv
 import itertools
 from collections import Counter
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.lines import MAX_LINE, peek
+from pytest_batchgpu.files.lines import MAX_LINE, peek, read_lines
 from pytest_batchgpu.text import one_line
 
 _DELIMITERS = ",;\t|"
@@ -72,14 +73,19 @@ def read_delimited(
             broken(f"{path}, line {number}", f"{len(cells)} fields under a header of {len(header)}")
 
 
+def delimiter_of(path: Path, columns: Collection[str]) -> str:
+    with contextlib.closing(read_lines(path)) as lines:
+        head = peek(filter(str.strip, lines), _TITLE_LINES)
+    return _find_header(path, dict(enumerate(head, 1)), columns).delimiter
+
+
 def _find_header(path: Path, head: dict[int, str], columns: Collection[str]) -> _Header:
     found = list(_possible_headers(head, {column.lower() for column in columns}))
     if not found:
         number, line = next(iter(head.items()))
         raise NoHeader(
             f"{path}, line {number}: {one_line(line, 80)!r} starts neither JSON objects nor a table"
-            f" with a column named {' or '.join(columns)}. Add such a header, or name the right"
-            " field."
+            f" with a column named {' or '.join(columns)}."
         )
     header, *later = found
     if later and len(header.names) == 1 and len(later[0].names) > 1:

@@ -5,7 +5,7 @@ import gzip
 import io
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, cast
@@ -24,7 +24,7 @@ _MARKS = [
 ]
 
 
-def read_lines(path: Path, *, damaged_ok: bool = False) -> Iterator[str]:
+def read_lines(path: Path, *, damaged_ok: bool = False) -> Generator[str]:
     """Yield lines, each ending in a line feed except perhaps the last.
 
     Only CR and LF end a line: a Unicode line separator is text. With ``damaged_ok``, bytes that

@@ -11,9 +11,14 @@ import msgspec
 
 from pytest_batchgpu.engines.protocol import Body, path_of
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.delimited import NoHeader
 from pytest_batchgpu.files.rows import Row, as_id, read_rows
 from pytest_batchgpu.text import one_line
 
+_FORMAT = (
+    "In OpenAI Batch format, a request needs a custom_id and a body:"
+    ' {"custom_id": "1", "body": {"messages": [...]}}.'
+)
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -63,16 +68,19 @@ class BatchInput:
         if next(checksums, None) is not None:
             raise InputError(f"{self.path} got shorter while the job ran. Restore it.")
 
+    def _rows(self) -> Iterator[Row]:
+        try:
+            yield from read_rows(self.path, ["custom_id"])
+        except NoHeader as error:
+            raise InputError(f"{error} {_FORMAT}") from None
+
     def _read(self) -> Iterator[tuple[Row, Request]]:
-        for position, row in enumerate(read_rows(self.path, ["custom_id"])):
+        for position, row in enumerate(self._rows()):
             id_ = as_id(row.get("custom_id"))
             body = row.nested("body")
             path = row.get("url")
             if id_ is None or not isinstance(body, dict):
-                raise InputError(
-                    f"{row.where}: a request needs a custom_id and a body, as in"
-                    ' {"custom_id": "1", "body": {"messages": [...]}}.'
-                )
+                raise InputError(f"{row.where}: this is not a request. {_FORMAT}")
             if path and not (str(path).startswith("/v1/") and ".." not in path):
                 raise InputError(
                     f"{row.where}: the url must be a path such as /v1/chat/completions."

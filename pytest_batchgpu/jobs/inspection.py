@@ -33,15 +33,14 @@ def inspect_output(
     for file in data_files(output):
         results = []
         for result in reader.read(file):
-            texts = (
-                set() if result.failed or result.id not in ids else set(_texts(result.row, reader))
-            )
-            if texts & answers.get(result.id, set()):
-                matched += 1
-            elif texts & every_answer:
-                misfiled.append(result.id)
-            elif result.id in answers and result.id not in delivered:
-                result = result._replace(failed=True)
+            if not result.failed and result.id in ids:
+                texts, own = set(_texts(result.row, reader)), answers.get(result.id, set())
+                if texts & own:
+                    matched += 1
+                elif own and result.id not in delivered:
+                    result = result._replace(failed=True)
+                elif any(not _is_part_of(own, text) for text in texts & every_answer):
+                    misfiled.append(result.id)
             results.append(result)
         tally.add_all(file, results)
     return Inspection(tally.audit(reader), misfiled, matched)
@@ -56,6 +55,11 @@ def tear(output: Path) -> None:
             last = content.splitlines()[-1]
             with newest.open("ab") as file:
                 file.write(last[: len(last) // 2])
+
+
+def _is_part_of(answers: Collection[str], text: str) -> bool:
+    """A job that tidies "Billing." to "billing" has not taken another record's "billing"."""
+    return any(text.casefold() in answer.casefold() for answer in answers)
 
 
 def _texts(row: Row, reader: OutputReader) -> Iterator[str]:

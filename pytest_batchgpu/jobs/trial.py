@@ -28,6 +28,8 @@ _SETTLE_S = {True: 0.25, False: 0.03}
 class JobUnderTest:
     command: Command
     input: Path
+    rows: Path | None
+    """The same records as rows of their dataset, for a job that asks for that."""
     ids: Sequence[str]
     model: str
     batch_size: int
@@ -45,7 +47,8 @@ class TrialRun:
         self._folder = Path(tempfile.mkdtemp(dir=job.input.parent))
         self._output = self._folder / "output.jsonl"
         self._progress = Progress(len(job.ids))
-        self._id_field = job.settings.job.id_field
+        datasets_own = job.settings.data.id_field if job.rows else None
+        self._id_field = job.settings.job.id_field or datasets_own
         self._watch = (
             None if job.proxy else OutputWatch(self._output, self._id_field, self._progress)
         )
@@ -97,6 +100,7 @@ class TrialRun:
         scratch.mkdir(exist_ok=True)
         values = {
             "input": job.input,
+            "rows": job.rows,
             "output": self._output,
             "state": state,
             "scratch": scratch,

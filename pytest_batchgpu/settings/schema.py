@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from pytest_batchgpu.units import parse_duration, parse_share, parse_size
+from pytest_batchgpu.units import parse_count, parse_duration, parse_share, parse_size
 
-Count = Annotated[int, Meta(ge=1, le=10**12)]
+Count = Annotated[int, Meta(ge=1, le=10**12, extra={"parse": parse_count})]
 Tally = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0, le=1e15)]
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
@@ -106,7 +106,7 @@ class Gates(Table, frozen=True):
 class Job(Table, frozen=True):
     command: Command | None = None
     directory: str | None = None
-    records: Annotated[int, Meta(ge=2)] | None = None
+    records: Annotated[int, Meta(ge=2, extra={"parse": parse_count})] | None = None
     id_field: str | None = None
     max_redone: Tally | None = None
     torn_line: bool = False

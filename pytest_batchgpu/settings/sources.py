@@ -27,13 +27,9 @@ def load_settings(
 
     Without a ``file``, the nearest pyproject.toml from ``search_from`` up that has our table.
     """
-    table = (
-        _read_file(file.expanduser())
-        if file
-        else _read_pyproject(search_from)
-        if search_from
-        else {}
-    )
+    if file is None and search_from:
+        file = pyproject_with_settings(search_from)
+    table = _read_file(file) if file else {}
     table = (_table_of(base) if base else {}) | table
     given = {key: value for key, value in options.items() if value is not None}
     if "url" in given:  # A server named on the command line replaces the file's own engine.
@@ -95,13 +91,10 @@ def _assign(table: dict[str, Any], key: str, value: object) -> None:
     node[last] = value
 
 
-def _read_pyproject(start: Path) -> dict[str, Any]:
-    for folder in (start, *start.parents):
-        file = folder / "pyproject.toml"
-        if file.is_file() and (table := _our_table(_read_toml(file))) is not None:
-            anchor(table, folder)
-            return table
-    return {}
+def pyproject_with_settings(start: Path) -> Path | None:
+    """The nearest one, from ``start`` up."""
+    files = (folder / "pyproject.toml" for folder in (start, *start.parents))
+    return next((f for f in files if f.is_file() and _our_table(_read_toml(f)) is not None), None)
 
 
 def _read_file(file: Path) -> dict[str, Any]:

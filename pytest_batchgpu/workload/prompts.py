@@ -5,16 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.rows import Row
-from pytest_batchgpu.text import some
 from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.template import render
 
 DEFAULT_MAX_TOKENS = 512
 GSM8K_TEMPLATE = (
     '{question}\n\nWork through it step by step, then end with "#### " and the final number.'
 )
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
@@ -43,20 +40,7 @@ class Prompter:
         return {"temperature": 0, **body, **self.sampling}
 
     def render(self, record: Record) -> str:
-        """Fill in the template in one pass, so that braces in a record stay text."""
-
-        def fill(placeholder: re.Match[str]) -> str:
-            if placeholder[1] in ("question", "prompt"):
-                return record.question
-            value = Row(record.where, record.fields).get(placeholder[1])
-            if value is None:
-                raise InputError(
-                    f"{record.where}: prompt.template uses {placeholder[0]}, which this record"
-                    f" lacks. Use one of: {some(['question', *record.fields], 12)}."
-                )
-            return str(value)
-
-        return _PLACEHOLDER.sub(fill, self.template)
+        return render(self.template, record)
 
     def _conversation(self, question: str) -> dict[str, Any]:
         worked = [

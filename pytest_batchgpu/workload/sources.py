@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.delimited import NoHeader
 from pytest_batchgpu.files.rows import SUFFIXES, Row, as_id, read_rows, suffix_of
 from pytest_batchgpu.settings.schema import Data
 from pytest_batchgpu.text import one_line, some
@@ -30,7 +31,10 @@ def load_records(dataset: str, data: Data) -> list[Record]:
 def read_records(dataset: str, data: Data) -> Iterator[Record]:
     """The first row decides which fields there are; every other row must have them too."""
     rows = _rows(dataset, data)
-    first = next(rows, None)
+    try:
+        first = next(rows, None)
+    except NoHeader as error:
+        raise InputError(f"{error} Name the prompts' column in data.prompt_field.") from None
     if first is None:
         return
     is_batch = data.prompt_field is None and isinstance(first.nested("body"), dict)
@@ -63,6 +67,12 @@ def read_records(dataset: str, data: Data) -> Iterator[Record]:
         body = _body(row, prompt) if is_batch or isinstance(prompt, list) else None
         question = _text(prompt) if body is None else question_in(body)
         yield Record(id_, question, answer, row.where, row.fields, body)
+
+
+def gold_field(record: Record, data: Data) -> str | None:
+    """The name that the record's row has for its gold answer."""
+    row = Row(record.where, record.fields)
+    return row.name_of(filter(None, [_field(row, data.answer_field, ANSWER_FIELDS)]))
 
 
 def _field(row: Row, configured: str | None, usual: Iterable[str]) -> str | None:

@@ -14,7 +14,8 @@ from pytest_batchgpu.workload.prompts import GSM8K_TEMPLATE, Prompter
 from pytest_batchgpu.workload.real_input import RealInput
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.scorers import Score, Scorer, make_scorer
-from pytest_batchgpu.workload.sources import load_records
+from pytest_batchgpu.workload.sources import gold_field, load_records
+from pytest_batchgpu.workload.template import fields_in
 
 DEFAULT_SHOTS = 3
 
@@ -95,6 +96,13 @@ def _prompter(settings: Settings, records: Sequence[Record]) -> Prompter:
     )
     if prompter.render(records[0]) == template and template != records[0].question:
         raise InputError("prompt.template leaves out the record. Put {question} in it.")
+    gold = gold_field(records[0], settings.data)
+    for name in fields_in(template) if gold else ():
+        if name.lower() == str(gold).strip().lower():
+            raise InputError(
+                f"prompt.template uses {{{name}}}, which would show the model the gold answer."
+                f" If it is meant as text, write {{{{{name}}}}}."
+            )
     return prompter
 
 

@@ -20,6 +20,7 @@ def test_generate(warm_engine):
             {"prompt": "Hello", "logit_bias": {"1": 5}},
         ]
     )
+    assert len(warm_engine.info.revision) == 40
     assert "Paris" in plain.text
     assert 0 < plain.ttft_s < plain.latency_s
     assert "the context holds 256" in overlong.error

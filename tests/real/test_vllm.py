@@ -51,6 +51,9 @@ def test_practice_passes_on_the_default_limits(project, vllm):
     assert [g["name"] for g in run.report["gates"] if g["verdict"] != "pass"] == ["accuracy_drop"]
     assert max(record["prompt_tokens"] for record in run.records) > 400
     assert run.report["stages"][2]["ttft_s"]["p50"] > 0
+    assert len(run.report["fingerprint"]["revision"] or "") == (
+        40 if vllm["engine"] == "vllm" else 0
+    )
 
 
 @both_routes

@@ -109,3 +109,10 @@ def test_an_engine_that_misses_the_gpu_fails_unless_that_is_meant(project, nvml)
     project.gate(**settings).expect(1, "runs on the CPU, though this machine has a GPU")
     meant = project.gate(**settings, engine_args={"device": "cpu"}).expect(0)
     assert "cores of" in meant.report["fingerprint"]["hardware"]
+
+
+@pytest.mark.parametrize("utilization", [0, 80])
+def test_a_pass_on_an_idle_gpu_says_so(project, nvml, utilization):
+    nvml.install(util=utilization)
+    run = project.gate(engine_command=server_command()).expect(0)
+    assert ("That the engine uses the GPU" in run.output) == (utilization == 0)

@@ -46,7 +46,9 @@ def test_a_trend_names_the_first_run_that_regressed_and_what_changed(project, se
 
 def test_a_slower_engine_fails_against_its_baseline(project, serve):
     project.gate(out="old", url=serve(delay=0.02).url).expect(0)
-    project.gate(url=serve(delay=1).url, baseline="old").expect(1, "Throughput went from")
+    project.gate(url=serve(delay=1).url, baseline="old").expect(
+        1, "Throughput went from", "Accuracy went from 100.0% to 100.0%"
+    )
 
 
 def test_what_makes_pairing_meaningless_is_refused_by_name(project, serve):
@@ -91,7 +93,7 @@ def test_proposed_limits_pass_the_same_engine_and_fail_a_worse_one(project, serv
     project.gate(
         out="old", url=serve(wrong_share=0.1, delay=0.3).url, stage=stages((200, 100))
     ).expect(0)
-    project.batchgpu("init", "old").expect(0, "Wrote batchgpu.toml")
+    project.batchgpu("init", "old").expect(0, "Wrote batchgpu.toml", "ignores [tool.batchgpu]")
     project.batchgpu("init", "old").expect(4, "exists")
     command = ["--gpu-stage=1", "--gpu-config=batchgpu.toml"]
     project.pytest(*command).expect(0)
@@ -161,3 +163,25 @@ def test_a_tilde_in_an_option_is_the_home_folder(project, serve):
     project.gate(out="~/old", url=serve().url, env=home).expect(0)
     run = project.gate("--gpu-baseline=~/old", url=serve().url, gates=NO_TIMING, env=home)
     assert run.expect(0).gate("baseline")["samples"] == 20
+
+
+def test_a_new_batch_size_does_not_hide_a_drop_in_accuracy(project, serve):
+    project.gate(
+        out="old", baseline="", url=serve().url, gates=NO_TIMING, stage=stages((4, 4), (80, 16))
+    ).expect(0)
+    settings = {"baseline": "old", "gates": NO_TIMING, "stage": stages((4, 4), (80, 20))}
+    project.gate(url=serve().url, **settings).expect(0, "at batch 16, not 20")
+    assert project.gate(url=serve(wrong_share=0.3).url, **settings).expect(1).failed == {
+        ("baseline", 2)
+    }
+    project.batchgpu("compare", "old", "run").expect(1, "Accuracy fell")
+
+
+def test_a_run_that_failed_early_is_no_baseline_for_the_stages_it_missed(project, serve):
+    url = serve().url
+    project.gate(out="old", url=url, gates={"max_p99": "1ms"}).expect(1)
+    project.gate("--gpu-stage=1", url=url, baseline="old", gates=NO_TIMING).expect(0)
+    project.batchgpu("compare", "old", "run").expect(0)
+    project.gate(url=url, baseline="old").expect(4, "failed at stage 1")
+    project.gate(url=url).expect(0)
+    project.batchgpu("compare", "old", "run").expect(4, "failed at stage 1")

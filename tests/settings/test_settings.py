@@ -49,6 +49,7 @@ def test_assignments_take_toml_or_plain_text():
         "gates.min_accuracy=85%",
         "engine_args.eager=true",
         "stage.3.batch_size=128",
+        "job.records=5,000",
     )
     assert (settings.model, settings.gates.max_p99, settings.gates.min_accuracy) == (
         "1.5",
@@ -56,6 +57,7 @@ def test_assignments_take_toml_or_plain_text():
         0.85,
     )
     assert settings.engine_args == {"eager": True}
+    assert settings.job.records == 5000
     assert [stage.batch_size for stage in settings.stage] == [10, 50, 128, 256]
 
 

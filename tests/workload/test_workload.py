@@ -107,6 +107,8 @@ def test_a_batch_files_requests_are_sent_as_they_are(project):
         ([{"doc": "x"}], {}, "line 1: .*data.prompt_field"),
         ([ROWS[0] | {"answer": "Paris"}], {}, 'line 1: .*scorer = "exact"'),
         (ROWS, {"prompt": {"template": "{qestion}"}}, "uses {qestion}"),
+        (ROWS, {"prompt": {"template": "{question} {Ticket Txt}"}}, "uses {Ticket Txt}"),
+        (ROWS, {"prompt": {"template": "{question} in boxed{Answer}"}}, "show the model the gold"),
         (ROWS, {"prompt": {"template": "Solve it."}}, "Put {question} in it"),
         (ROWS, {"prompt": {"shots": 2}}, "needs prompt.examples"),
         (ROWS, {"prompt": {"examples": "d.jsonl"}}, "is also scored"),

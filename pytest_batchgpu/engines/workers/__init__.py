@@ -1,4 +1,4 @@
 """Scripts that run in the engine's own Python, which may not have this package.
 
-They import only the standard library, the engine and each other.
+They import only the standard library, the engine with its dependencies, and each other.
 """

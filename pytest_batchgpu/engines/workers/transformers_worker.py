@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_batchgpu.engines.workers.channel import Channel, options_of
+    from pytest_batchgpu.engines.workers.weights import commit_of
 else:
     from channel import Channel, options_of
+    from weights import commit_of
 
 try:
     import torch
@@ -59,7 +61,7 @@ class Worker:
         channel.answer(
             load,
             version=transformers.__version__,
-            revision=getattr(self.model.config, "_commit_hash", None) or args.get("revision"),
+            revision=commit_of(load["model"], args.get("revision")),
             context_limit=self.context_limit,
             device=self.model.device.type,
         )

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_batchgpu.engines.workers.channel import Channel, options_of
+    from pytest_batchgpu.engines.workers.weights import commit_of
 else:
     from channel import Channel, options_of
+    from weights import commit_of
 
 GAUGE_INTERVAL_S = 0.05
 _SAMPLING = {
@@ -36,7 +38,7 @@ class Worker:
         channel.answer(
             load,
             version=vllm.__version__,
-            revision=getattr(config.hf_config, "_commit_hash", None) or config.revision,
+            revision=commit_of(load["model"], load["args"].get("revision")),
             context_limit=config.max_model_len,
             device=str(self.llm.llm_engine.vllm_config.device_config.device_type),
         )

@@ -1,0 +1,46 @@
+"""Writes records as rows of their dataset, for a job that reads such a file itself."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pytest_batchgpu.files.delimited import delimiter_of
+from pytest_batchgpu.files.rows import Row, suffix_of
+from pytest_batchgpu.settings.schema import Data, Settings
+from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.sources import ID_FIELDS, gold_field
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+def export_rows(records: Sequence[Record], settings: Settings, folder: Path) -> Path:
+    """In the format of the dataset's file. A folder's or the Hub's rows are JSON Lines."""
+    source, rows = Path(settings.dataset), [_row(record, settings.data) for record in records]
+    suffix = suffix_of(source) if source.is_file() else ""
+    path = folder / f"rows{suffix or '.jsonl'}"
+    if suffix in (".csv", ".tsv"):
+        delimiter = delimiter_of(source, list(filter(None, records[0].fields)))
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]), delimiter=delimiter, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+    elif suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif suffix == ".json":
+        path.write_bytes(_encode(rows))
+    else:
+        path.write_bytes(b"".join(_encode(row) + b"\n" for row in rows))
+    return path
+
+
+def _row(record: Record, data: Data) -> dict[str, Any]:
+    """With an id, and without the gold answer, which a real night's input does not have."""
+    gold, whole = gold_field(record, data), record.fields or {"question": record.question}
+    fields = {name: value for name, value in whole.items() if name != gold}
+    has_id = data.id_field or (data.id_field is None and Row("", fields).name_of(ID_FIELDS))
+    return fields if has_id else fields | {"id": record.id}

@@ -1,0 +1,42 @@
+"""A prompt's template. A name in braces is a field, and any other brace is text."""
+
+import re
+from collections.abc import Iterator
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.rows import Row
+from pytest_batchgpu.text import some
+from pytest_batchgpu.workload.record import Record
+
+_BRACES = re.compile(r"\{\{(?P<literal>\w[\w -]*)\}\}|\{(?P<name>[^{}\n]+)\}")
+_NAME = re.compile(r"\w[\w .-]*")
+"""What has to be a field, so that a misspelt one is not sent as text."""
+_QUESTION = ("question", "prompt")
+
+
+def render(template: str, record: Record) -> str:
+    """Fill it in one pass, so that braces in a record stay text."""
+    row = Row(record.where, record.fields)
+
+    def fill(braces: re.Match[str]) -> str:
+        if braces["literal"]:
+            return f"{{{braces['literal']}}}"
+        name = braces["name"].strip()
+        if name in _QUESTION:
+            return record.question
+        if (value := row.get(name)) is not None:
+            return str(value)
+        if _NAME.fullmatch(name) or row.name_of([name]):
+            raise InputError(
+                f"{record.where}: prompt.template uses {braces[0]}, which this record lacks. Use"
+                f" one of: {some(['question', *record.fields], 12)}. If it is meant as text, write"
+                f" {{{braces[0]}}}."
+            )
+        return braces[0]
+
+    return _BRACES.sub(fill, template)
+
+
+def fields_in(template: str) -> Iterator[str]:
+    names = (braces["name"] for braces in _BRACES.finditer(template))
+    return (name.strip() for name in names if name)
