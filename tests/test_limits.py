@@ -95,3 +95,10 @@ def test_endless_responses_fail_only_their_own_records_in_a_job(project, serve):
     capped(project, "batchgpu", "run", *options).expect(1, "89 done, 31 failed")
     errors = {row["error"]["message"] for row in read_jsonl(project.path / "out") if row["error"]}
     assert errors == {"HTTP 413: the response is over the limit of 30 MiB"}
+
+
+@pytest.mark.parametrize(("nesting", "status"), [(90, 0), (120, 1)])
+def test_a_job_saves_no_row_too_deep_for_the_audit(project, serve, nesting, status):
+    files = [f"--input={project.write('in.jsonl', batch(2))}", "--output=out"]
+    project.batchgpu("run", *files, f"--url={serve(nesting=nesting).url}").expect(status)
+    assert "torn" not in project.batchgpu("audit", *files).expect(status).output

@@ -84,7 +84,7 @@ def _judge(old: Baseline, new: Baseline, gates: Gates, alpha: float) -> list[Ver
         if len(new.stages) < stage.stage <= new.through:
             stopped = "The newer run failed before it reached this stage."
             verdicts.append(Verdict(verdict="fail", stage=stage.stage, message=stopped))
-        elif stage.shape not in [each.shape for each in new.stages]:
+        elif stage not in map(old.counterpart, new.stages):
             verdicts.append(structs.replace(uncompared, stage=stage.stage))
     return verdicts
 

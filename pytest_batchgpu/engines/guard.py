@@ -75,12 +75,22 @@ def censored(secrets: list[bytes]) -> Iterator[int | None]:
     source, sink = os.pipe()
 
     def copy() -> None:
-        with os.fdopen(source, "rb") as printed:
-            while line := printed.readline(2**20):
-                for secret in secrets:
-                    line = line.replace(secret, b"***")
-                with contextlib.suppress(OSError):  # A full disk must not block the tree.
-                    os.write(1, line)
+        held = b""
+        while piece := os.read(source, 2**16):
+            held += piece
+            # A secret can be cut anywhere but at the end of a line, or of a progress bar.
+            whole = (
+                max(held.rfind(b"\n"), held.rfind(b"\r")) + 1 if len(held) < 2**20 else len(held)
+            )
+            write(held[:whole])
+            held = held[whole:]
+        write(held)
+
+    def write(text: bytes) -> None:
+        for secret in secrets:
+            text = text.replace(secret, b"***")
+        with contextlib.suppress(OSError):  # A full disk must not block the tree.
+            os.write(1, text)
 
     copier = threading.Thread(target=copy, daemon=True)
     copier.start()

@@ -10,6 +10,10 @@ MAX_DEPTH = 100
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 
+class TooDeep(ValueError):
+    pass
+
+
 def parse_json(text: str) -> Any:
     """Parse JSON, with the NaN that Python writes too. Raises ValueError."""
     try:
@@ -19,9 +23,9 @@ def parse_json(text: str) -> Any:
             value = json.loads(text)
             msgspec.json.encode(value)  # Refuses half a surrogate pair, which no file can hold.
     except RecursionError:
-        raise ValueError(TOO_DEEP) from None
+        raise TooDeep(TOO_DEEP) from None
     if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
-        raise ValueError(TOO_DEEP)
+        raise TooDeep(TOO_DEEP)
     return value
 
 

@@ -3,58 +3,23 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.delimited import Broken, read_delimited
 from pytest_batchgpu.files.lines import join_lines, peek, read_lines
 from pytest_batchgpu.files.nested import parse_json
+from pytest_batchgpu.files.row import Row
 
 MAX_DOCUMENT = 256 * 2**20
 """Characters in a file that is one JSON document, and so must be held whole."""
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
 _SNIFFED_LINES = 50
 
+Form = Literal["parquet", "table", "document", "lines"]
 OnTorn = Callable[[str], None]
-
-
-class Row(NamedTuple):
-    where: str
-    """The file and line, for messages."""
-    fields: dict[str, Any]
-
-    def name_of(self, candidates: Iterable[str]) -> str | None:
-        """The first of ``candidates`` that this row has, whatever its letter case."""
-        for wanted in candidates:
-            if wanted in self.fields:
-                return wanted
-            for name in self.fields:
-                if name.strip().lower() == wanted.lower():
-                    return name
-        return None
-
-    def get(self, *candidates: str) -> Any:
-        name = self.name_of(candidates)
-        return None if name is None else self.fields[name]
-
-    def nested(self, name: str) -> Any:
-        """A field that should hold an object. In a table, that is a cell of JSON."""
-        value = self.get(name)
-        if isinstance(value, str) and value.lstrip().startswith("{"):
-            with contextlib.suppress(ValueError):
-                return parse_json(value)
-        return value
-
-
-def as_id(value: object) -> str | None:
-    """The same id for 7, 7.0 and "7"; None for what cannot be an id."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
-        return str(value).strip() or None
-    return None
 
 
 def suffix_of(path: Path) -> str:
@@ -72,31 +37,54 @@ def read_rows(path: Path, columns: Collection[str], on_torn: OnTorn | None = Non
             raise InputError(f"{where}: {why}. Correct or remove it.")
         on_torn(where)
 
-    suffix = suffix_of(path)
-    if suffix == ".parquet" or _starts_with(path, b"PAR1"):
+    if _is_parquet(path):
         yield from _parquet(path, broken)
         return
     lines = read_lines(path, damaged_ok=on_torn is not None)
-    start, first = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (0, ""))
-    if not first:
-        return
-    head = peek(itertools.chain([first], lines), _SNIFFED_LINES)
+    start, head = _head(lines)
     text = itertools.chain(head, lines)
-    if suffix in (".csv", ".tsv") or not any(line.lstrip()[:1] in ("{", "[") for line in head):
-        for number, fields in read_delimited(path, text, start, columns, broken):
-            yield Row(f"{path}, line {number}", fields)
-    elif _is_one_document(head):
-        yield from _document(path, join_lines(path, text, MAX_DOCUMENT), start, broken)
-    else:
-        yield from _json_lines(path, text, start, broken)
+    match _form_of_text(path, head):
+        case "table":
+            for number, fields in read_delimited(path, text, start, columns, broken):
+                yield Row(f"{path}, line {number}", fields)
+        case "document":
+            whole = join_lines(path, text, MAX_DOCUMENT)
+            yield from _document(path, whole, start, columns, broken)
+        case "lines":
+            yield from _json_lines(path, text, start, broken)
 
 
-def _is_one_document(head: list[str]) -> bool:
-    """As opposed to JSON Lines, whose first line may be a stray list or a "[INFO]" from a log."""
-    first, *others = (line.strip() for line in head)
-    if first in ("{", "["):
-        return True
-    return first.startswith("[") and "{" in first and not (first.endswith("]") and any(others))
+def form_of(path: Path) -> Form:
+    if _is_parquet(path):
+        return "parquet"
+    with contextlib.closing(read_lines(path)) as lines:
+        return _form_of_text(path, _head(lines)[1])
+
+
+def _head(lines: Iterator[str]) -> tuple[int, list[str]]:
+    """Some lines from the first that is not blank, and that one's number."""
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            return number, peek(itertools.chain([line], lines), _SNIFFED_LINES)
+    return 1, []
+
+
+def _form_of_text(path: Path, head: list[str]) -> Form:
+    if not head:
+        return "lines"
+    suffix = suffix_of(path)
+    first, *others = starts = [line.strip() for line in head]
+    if suffix in (".csv", ".tsv") or not any(line.startswith(("{", "[")) for line in starts):
+        return "table"
+    if first in ("{", "[") or (suffix == ".json" and first.startswith("{") and not any(others)):
+        return "document"
+    # JSON Lines may start with a stray list, or with "[INFO]" from a log.
+    opens_a_list = first.startswith("[") and "{" in first
+    return "document" if opens_a_list and not (first.endswith("]") and any(others)) else "lines"
+
+
+def _is_parquet(path: Path) -> bool:
+    return suffix_of(path) == ".parquet" or _starts_with(path, b"PAR1")
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:
@@ -123,17 +111,20 @@ def _json_lines(path: Path, lines: Iterable[str], start: int, broken: Broken) ->
             broken(where, "not a JSON object")
 
 
-def _document(path: Path, text: str, start: int, broken: Broken) -> Iterator[Row]:
-    """A list of objects, bare or as the only list inside an object."""
+def _document(
+    path: Path, text: str, start: int, columns: Collection[str], broken: Broken
+) -> Iterator[Row]:
+    """One record, or a list of them: bare, or as the only list inside an object."""
     try:
         value = parse_json(text)
     except ValueError as error:
         line = start - 1 + getattr(error, "lineno", 1)
         broken(f"{path}, line {line}", f"not valid JSON ({getattr(error, 'msg', error)})")
         return
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         lists = [item for item in value.values() if isinstance(item, list)]
-        value = lists[0] if len(lists) == 1 else [value]
+        is_a_record = Row("", value).name_of(columns) or len(lists) != 1
+        value = [value] if is_a_record else lists[0]
     for number, item in enumerate(value, 1):
         if isinstance(item, dict):
             yield Row(f"{path}, item {number}", item)

@@ -18,4 +18,6 @@ def _spell(value: Any) -> str:
         return "{ " + ", ".join(toml_lines(value)) + " }"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_spell, value))}]"
+    if value is None:  # What a saved run makes of it.
+        return "nan"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.delimited import NoHeader
+from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.lines import read_lines
 from pytest_batchgpu.files.nested import parse_json
-from pytest_batchgpu.files.rows import as_id, read_rows
+from pytest_batchgpu.files.row import as_id
+from pytest_batchgpu.files.rows import read_rows
 from pytest_batchgpu.jobs.outputs import ID_FIELDS, OutputReader, data_files
 from pytest_batchgpu.jobs.tally import Audit, Tally
 from pytest_batchgpu.text import one_line

@@ -11,8 +11,9 @@ import msgspec
 
 from pytest_batchgpu.engines.protocol import Body, path_of
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.delimited import NoHeader
-from pytest_batchgpu.files.rows import Row, as_id, read_rows
+from pytest_batchgpu.files.header import NoHeader
+from pytest_batchgpu.files.row import Row, as_id
+from pytest_batchgpu.files.rows import read_rows
 from pytest_batchgpu.text import one_line
 
 _FORMAT = (

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_batchgpu.files.rows import Row, suffix_of
+from pytest_batchgpu.files.row import Row
+from pytest_batchgpu.files.rows import suffix_of
 from pytest_batchgpu.jobs.outputs import OutputReader, data_files
 from pytest_batchgpu.jobs.tally import Audit, Tally
 
@@ -29,6 +30,8 @@ def inspect_output(
     tally = Tally(ids)
     reader = OutputReader(id_field)
     every_answer = {text for texts in answers.values() for text in texts}
+    # Such as to a prompt that cut the question short. It may be for any record without an answer.
+    untraced = {text for asked in answers.keys() - ids for text in answers[asked]}
     misfiled, matched = [], 0
     for file in data_files(output):
         results = []
@@ -39,8 +42,9 @@ def inspect_output(
                     matched += 1
                 elif own and result.id not in delivered:
                     result = result._replace(failed=True)
-                elif any(not _is_part_of(own, text) for text in texts & every_answer):
-                    misfiled.append(result.id)
+                elif own or not texts & untraced:
+                    foreign = [text for text in texts & every_answer if not _is_tidied(own, text)]
+                    misfiled += [result.id] if foreign else []
             results.append(result)
         tally.add_all(file, results)
     return Inspection(tally.audit(reader), misfiled, matched)
@@ -57,9 +61,17 @@ def tear(output: Path) -> None:
                 file.write(last[: len(last) // 2])
 
 
-def _is_part_of(answers: Collection[str], text: str) -> bool:
-    """A job that tidies "Billing." to "billing" has not taken another record's "billing"."""
-    return any(text.casefold() in answer.casefold() for answer in answers)
+def _is_tidied(answers: Collection[str], text: str) -> bool:
+    """A job that tidies "Billing, I think." to "billing" has not taken another record's label.
+
+    Only the first words count: "safe" is no tidied "unsafe", and nor is it "not safe".
+    """
+    words = _words(text)
+    return any(_words(answer)[: max(1, len(words))] == words for answer in answers)
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip(".,:;!*\"'") for word in text.casefold().split()]
 
 
 def _texts(row: Row, reader: OutputReader) -> Iterator[str]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_batchgpu.files.delimited import NoHeader
-from pytest_batchgpu.files.rows import SUFFIXES, Row, as_id, read_rows, suffix_of
+from pytest_batchgpu.files.header import NoHeader
+from pytest_batchgpu.files.row import Row, as_id
+from pytest_batchgpu.files.rows import SUFFIXES, read_rows, suffix_of
 from pytest_batchgpu.jobs.answers import fault_in
 from pytest_batchgpu.workload.prompts import question_in
 
@@ -92,7 +93,8 @@ def _failed(row: Row) -> bool:
     error = row.get("error")
     if error and str(error).strip().lower() not in ("", "null", "none", "nan", "false", "0"):
         return True
-    match row.nested("response"):
+    # Outside a Batch file, a response that is JSON in a string is the model's own text.
+    match row.nested("response") if row.name_of(["custom_id"]) else row.get("response"):
         case None:
             return row.name_of(["response"]) is not None
         case {"status_code": status} if str(status) != "200":

@@ -12,8 +12,10 @@ import msgspec
 
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.protocol import CHAT, COMPLETIONS, Body, Engine, Reply
+from pytest_batchgpu.engines.responses import error_reply
 from pytest_batchgpu.engines.stream import error_message
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.files.nested import MAX_DEPTH, TooDeep, parse_json
 from pytest_batchgpu.jobs.answers import fault_in
 from pytest_batchgpu.jobs.batchfile import BatchInput, Request
 from pytest_batchgpu.jobs.journal import TODO, Journal
@@ -69,7 +71,7 @@ class Runner:
     async def _finish(self, request: Request) -> None:
         strikes, done_before = 0, self._journal.done
         for attempt in itertools.count():
-            reply = await self._engine.relay(request.path, request.body)
+            reply = _unless_too_deep(await self._engine.relay(request.path, request.body))
             fault = _fault_in(reply, request.path)
             if fault is None:
                 self._journal.write(request, reply, None)
@@ -122,6 +124,18 @@ class Runner:
                     f"No record finished for {units.duration(self._policy.patience_s)}.{cause}"
                     f" If the engine is only slow, raise --patience.{self._engine.log_tail()}"
                 )
+
+
+def _unless_too_deep(reply: Reply) -> Reply:
+    """Two levels down in its row, it still has to be readable by ``batchgpu audit``."""
+    if reply.body.count(b"{") + reply.body.count(b"[") > MAX_DEPTH - 2:
+        try:
+            parse_json(f"[[{reply.body.decode(errors='replace')}]]")
+        except TooDeep as error:
+            return error_reply(413, f"the response is {error}")
+        except ValueError:
+            pass  # That is another fault.
+    return reply
 
 
 def _may_pass(status: int) -> bool:

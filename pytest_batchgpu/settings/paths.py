@@ -31,8 +31,10 @@ def make_portable(table: dict[str, Any], folder: Path) -> None:
 
     def spell(path: Path) -> str:
         ours = path.is_relative_to(folder) or path.is_relative_to(Path.cwd())
-        return os.path.relpath(path, folder) if ours else str(path)
+        relative = os.path.relpath(path, folder) if ours else str(path)
+        return f"./{relative}" if relative in _BUILT_IN_DATASETS else relative
 
+    anchor(table, Path.cwd())
     _rewrite(table, Path.cwd(), spell)
     if table.get("job", {}).get("directory") == ".":
         del table["job"]["directory"]

@@ -14,9 +14,13 @@ from pytest_batchgpu.settings.schema import Settings
 
 _KEY_VARIABLES = ("BATCHGPU_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
 _NAME = r"(?:(?:api|access|secret)[-_]?keys?|token|password|secret)"
-_IN_COMMAND = re.compile(
-    rf"(?i)(?:-[\w-]*{_NAME}[= ]+|(?:{_NAME}|[?&]key)=|Bearer +)['\"]?([^\s'\"&]+)"
+_LEADS = (
+    rf"-[\w-]*{_NAME} +",  # --api-key SECRET
+    rf"{_NAME}['\"]?(?:=|: *)",  # A flag, a variable, a header or JSON
+    r"[?&][\w-]*(?:key|sig)=",
+    r"Bearer +",
 )
+_IN_TEXT = re.compile(rf"(?i)(?:{'|'.join(_LEADS)})['\"]?([^\s'\"&]+)")
 _IN_URL = re.compile(r"(?:://[^/\s:@]*:|(?:(?<=http)|(?<=https))://)([^/\s]+)@")
 """A password, or a key that stands where a user's name would."""
 _SHORTEST = 6
@@ -87,6 +91,8 @@ def _secret_values(name: str, value: object) -> Iterator[str]:
             yield from _secret_values(name, item)
     elif _is_secret(name):
         yield str(value)
+    elif isinstance(value, str):
+        yield from _secrets_in(value)
 
 
 def _secrets(settings: Settings) -> Iterator[str]:
@@ -97,5 +103,9 @@ def _secrets(settings: Settings) -> Iterator[str]:
         yield basic_login(url) or ""  # A server's error can repeat the header.
     for command in (*settings.urls, settings.engine_command, settings.job.command):
         text = " ".join(command) if isinstance(command, list) else command or ""
-        for secret in _IN_COMMAND.findall(text) + _IN_URL.findall(text):
-            yield from (secret, unquote(secret))
+        yield from _secrets_in(text)
+
+
+def _secrets_in(text: str) -> Iterator[str]:
+    for secret in _IN_TEXT.findall(text) + _IN_URL.findall(text):
+        yield from (secret, unquote(secret))

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from pytest_batchgpu.files.delimited import delimiter_of
-from pytest_batchgpu.files.rows import Row, suffix_of
+from pytest_batchgpu.files.row import Row
+from pytest_batchgpu.files.rows import form_of, suffix_of
 from pytest_batchgpu.settings.schema import Data, Settings
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.sources import ID_FIELDS, gold_field
@@ -19,19 +20,19 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 def export_rows(records: Sequence[Record], settings: Settings, folder: Path) -> Path:
     """In the format of the dataset's file. A folder's or the Hub's rows are JSON Lines."""
     source, rows = Path(settings.dataset), [_row(record, settings.data) for record in records]
-    suffix = suffix_of(source) if source.is_file() else ""
-    path = folder / f"rows{suffix or '.jsonl'}"
-    if suffix in (".csv", ".tsv"):
+    form, suffix = (form_of(source), suffix_of(source)) if source.is_file() else ("lines", ".jsonl")
+    path = folder / f"rows{suffix}"
+    if form == "table":
         delimiter = delimiter_of(source, list(filter(None, records[0].fields)))
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]), delimiter=delimiter, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
-    elif suffix == ".parquet":
+    elif form == "parquet":
         import pyarrow.parquet
 
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    elif suffix == ".json":
+    elif form == "document":
         path.write_bytes(_encode(rows))
     else:
         path.write_bytes(b"".join(_encode(row) + b"\n" for row in rows))

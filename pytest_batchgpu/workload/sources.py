@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.delimited import NoHeader
-from pytest_batchgpu.files.rows import SUFFIXES, Row, as_id, read_rows, suffix_of
+from pytest_batchgpu.files.header import NoHeader
+from pytest_batchgpu.files.row import Row, as_id
+from pytest_batchgpu.files.rows import SUFFIXES, read_rows, suffix_of
 from pytest_batchgpu.settings.schema import Data
 from pytest_batchgpu.text import one_line, some
 from pytest_batchgpu.workload.prompts import question_in

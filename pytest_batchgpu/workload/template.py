@@ -1,14 +1,13 @@
 """A prompt's template. A name in braces is a field, and any other brace is text."""
 
 import re
-from collections.abc import Iterator
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.rows import Row
+from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.text import some
 from pytest_batchgpu.workload.record import Record
 
-_BRACES = re.compile(r"\{\{(?P<literal>\w[\w -]*)\}\}|\{(?P<name>[^{}\n]+)\}")
+_BRACES = re.compile(r"\{\{(?P<literal>\w[\w .-]*)\}\}|\{(?P<name>[^{}\n]+)\}")
 _NAME = re.compile(r"\w[\w .-]*")
 """What has to be a field, so that a misspelt one is not sent as text."""
 _QUESTION = ("question", "prompt")
@@ -37,6 +36,18 @@ def render(template: str, record: Record) -> str:
     return _BRACES.sub(fill, template)
 
 
-def fields_in(template: str) -> Iterator[str]:
-    names = (braces["name"] for braces in _BRACES.finditer(template))
-    return (name.strip() for name in names if name)
+def check_template(template: str, record: Record, gold_field: str | None) -> None:
+    """It has to show the model the record, and not the record's answer."""
+    names = [braces["name"].strip() for braces in _BRACES.finditer(template) if braces["name"]]
+    fields = [Row(record.where, record.fields).name_of([name]) for name in names]
+    render(template, record)
+    if gold_field and gold_field in fields:
+        name = names[fields.index(gold_field)]
+        raise InputError(
+            f"prompt.template uses {{{name}}}, which would show the model the gold answer."
+            f" If it is meant as text, write {{{{{name}}}}}."
+        )
+    if not (any(fields) or set(names).intersection(_QUESTION)):
+        raise InputError(
+            "prompt.template leaves out the record. Put {question} in it, in single braces."
+        )

@@ -15,7 +15,7 @@ from pytest_batchgpu.workload.real_input import RealInput
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.scorers import Score, Scorer, make_scorer
 from pytest_batchgpu.workload.sources import gold_field, load_records
-from pytest_batchgpu.workload.template import fields_in
+from pytest_batchgpu.workload.template import check_template
 
 DEFAULT_SHOTS = 3
 
@@ -91,19 +91,10 @@ def _prompter(settings: Settings, records: Sequence[Record]) -> Prompter:
     # Worked examples show the format. Without them, GSM8K-style questions have to ask for it.
     asks_for_format = not examples and "####" in (records[0].answer or "")
     template = prompt.template or (GSM8K_TEMPLATE if asks_for_format else "{question}")
-    prompter = Prompter(
+    check_template(template, records[0], gold_field(records[0], settings.data))
+    return Prompter(
         template, prompt.system, examples, prompt.chat, settings.max_tokens, settings.sampling
     )
-    if prompter.render(records[0]) == template and template != records[0].question:
-        raise InputError("prompt.template leaves out the record. Put {question} in it.")
-    gold = gold_field(records[0], settings.data)
-    for name in fields_in(template) if gold else ():
-        if name.lower() == str(gold).strip().lower():
-            raise InputError(
-                f"prompt.template uses {{{name}}}, which would show the model the gold answer."
-                f" If it is meant as text, write {{{{{name}}}}}."
-            )
-    return prompter
 
 
 def _examples(settings: Settings, scored: Sequence[Record]) -> list[Record]:

@@ -46,6 +46,17 @@ def test_a_job_keeps_its_grace_period_when_its_wrapper_dies(tmp_path):
     uvloop.run(child.stop())
 
 
+def test_a_log_gets_each_line_and_progress_bar_at_once_without_secrets(tmp_path):
+    script = r"printf 'key hunt'; sleep 0.2; printf 'er2\n43%%\r'; sleep 600"
+    log = tmp_path / "log"
+    child = Child(["sh", "-c", script], Site(log, secrets=["hunter2"]))
+    try:
+        wait_until(lambda: log.read_bytes().endswith(b"\r"))
+    finally:
+        uvloop.run(child.stop())
+    assert log.read_bytes() == b"key ***\n43%\r"
+
+
 def test_gauges_are_summed_over_engines_and_not_confused_with_longer_names():
     page = b"""# HELP vllm:num_requests_running Running
 vllm:num_requests_running{engine="0",model_name="a} b"} 3.0

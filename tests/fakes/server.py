@@ -53,6 +53,8 @@ class Script:
     retry_after: str | None = None
     endless_containing: str | None = None
     """The response to such a question never ends."""
+    nesting: int = 0
+    """Levels in a field of each unstreamed response."""
     stall_after: int | None = None
     die_after: int | None = None
     slowdown: float = 0.0
@@ -189,6 +191,7 @@ class Server:
 
         if not body.get("stream"):
             whole = {"object": "chat.completion", "choices": [choice("message", text, finish)]}
+            whole["extra"] = json.loads("[" * self.script.nesting + "0" + "]" * self.script.nesting)
             return web.json_response(whole | {"usage": usage, "model": body.get("model")})
         chunks = [
             {"choices": [choice("delta", text[:5], None)]},

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.rows import as_id, read_rows
+from pytest_batchgpu.files.row import as_id
+from pytest_batchgpu.files.rows import read_rows
 
 TEXTS = ["caf\u00e9, au; lait", "one\u2028two\x85three\x0cfour"]
 JSONL = "".join(
@@ -30,7 +31,9 @@ FORMS = {
     "d.json": json.dumps({"rows": [json.loads(line) for line in JSONL.split("\n")[:2]]}, indent=1),
     "comma.csv": CSV.replace("|", ","),
     "semicolon.csv": "Export of Monday\n" + CSV.replace("|", ";"),
-    "short-title.csv": "ID\n\n" + CSV.replace("|", ";"),
+    "short-title.csv": "ID\nExported today\n" + CSV.replace("|", ";"),
+    "prose-title.csv": "ID, 3 May\n" + CSV.replace("|", ","),
+    "one-line.json": json.dumps({"rows": [json.loads(line) for line in JSONL.split("\n")[:2]]}),
     "spaced.csv": CSV.replace("|", ", "),
     "d.tsv": CSV.replace("|", "\t"),
     "no-suffix": JSONL,
@@ -63,6 +66,12 @@ def test_the_way_a_file_was_saved_does_not_matter(project, name, save):
         ("d.csv", b"id,text,text\n1,2,3\n", "two columns are named text"),
         ("d.csv", b"\n1,a,x\nid,text,y\n2,b,x\n", "line 2: this looks like a record"),
         ("d.json", b'\n\n[\n{"id": 1},\n{"id"}]', "line 5: not valid JSON"),
+        ("d.csv", b"1,a\nid,text\n2,b\n", "line 1: this looks like a record"),
+        (
+            "d.csv",
+            b"ID\nid;subject\n2;b\n",
+            "line 1: this could be the header, and so could line 2",
+        ),
         ("d.csv", b"1,a\n", "a column named id"),
         ("d.parquet", b"PAR1 and no more", "not a whole Parquet file"),
     ],
@@ -71,6 +80,16 @@ def test_the_way_a_file_was_saved_does_not_matter(project, name, save):
 def test_a_broken_file_is_refused_with_its_line(project, name, content, message):
     with pytest.raises(InputError, match=message):
         read(project.write(name, content))
+
+
+def test_a_record_with_one_list_is_not_taken_for_a_list_of_records(project):
+    record = json.dumps({"id": 1, "text": "a", "tags": []}, indent=1)
+    assert read(project.write("1.json", record)) == [("1", "a")]
+
+
+def test_a_label_that_is_a_columns_name_is_still_a_label(project):
+    table = "id,text\n1,a\n2,id\n"
+    assert read(project.write("d.csv", table)) == [("1", "a"), ("2", "id")]
 
 
 PIECES = [*(bytes([byte]) for byte in b'{}[]":,;\n\r\0001'), b"id", b"\xff\xfe", b"\x1f\x8b"]

@@ -161,3 +161,8 @@ def test_rows_of_only_an_id_are_pointed_out(project):
     project.batchgpu("audit", "--input=in.jsonl", "--output=out.csv").expect(
         0, "only an id: 2 rows"
     )
+
+
+def test_a_models_json_answer_is_not_an_http_response(project, audit):
+    rows = [{"id": f"r{n}", "response": '{"status_code": 404}'} for n in range(4)]
+    assert audit(project.write("out.jsonl", rows)) == {}

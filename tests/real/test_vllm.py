@@ -69,7 +69,7 @@ def test_a_queue_and_an_overlong_prompt_are_both_caught(project, vllm):
 
 
 @both_routes
-def test_sigkill_to_pytest_leaves_no_process(project, vllm):
+def test_it_listens_on_loopback_and_sigkill_to_pytest_leaves_no_process(project, vllm):
     project.configure(stage=stages((400, 4)), **vllm)
     process = project.start("pytest", "--gpu-stage=1", "--gpu-out=run")
     records = project.path / "run" / "records.jsonl"
@@ -78,7 +78,9 @@ def test_sigkill_to_pytest_leaves_no_process(project, vllm):
     )
     tree = psutil.Process(process.pid).children(recursive=True)
     assert any("EngineCore" in " ".join(member.cmdline()) for member in tree)
+    sockets = [each for member in tree for each in member.net_connections()]
     process.send_signal(signal.SIGKILL)
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} <= {"127.0.0.1", "::1"}
     project.finish(process)
     wait_until(lambda: not any(is_running(member.pid) for member in tree))
 

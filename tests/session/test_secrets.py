@@ -31,8 +31,10 @@ def test_keys_are_used_and_never_written(project, serve):
         ["--api-key", SECRET],
         [f"AWS_SECRET_ACCESS_KEY={SECRET}"],
         ["-H", f"Authorization: Bearer {SECRET}"],
+        ["-H", f"x-api-key: {SECRET}"],
+        ["--config", f'{{"api_key": "{SECRET}"}}'],
     ],
-    ids=["flag", "variable", "header"],
+    ids=["flag", "variable", "bearer", "header", "JSON"],
 )
 def test_a_secret_in_a_command(project, words):
     run = project.gate(engine_command=[*server_command(), *words]).expect(0)
@@ -49,7 +51,15 @@ def test_a_secret_in_a_url(project, serve, login):
 
 
 def test_a_secret_in_a_query(project, serve):
-    assert "hunter2" not in everything(project.gate(url=f"{serve().url}?key={SECRET}").expect(0))
+    assert "hunter2" not in everything(
+        project.gate(url=f"{serve().url}?subscription-key={SECRET}").expect(0)
+    )
+
+
+def test_a_secret_deep_in_the_engines_arguments(project):
+    arguments = {"headers": {"Authorization": f"Bearer {SECRET}"}, "hub": {"token": SECRET * 2}}
+    run = project.gate(model="m", engine_python="false", engine_args=arguments).expect(1)
+    assert "hunter2" not in everything(run)
 
 
 def test_a_secret_that_a_job_prints(project, serve):

@@ -1,6 +1,7 @@
 import pytest
 
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.settings.paths import make_portable
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.units import parse_duration, parse_size
 
@@ -91,3 +92,13 @@ def test_assignments_take_toml_or_plain_text():
 def test_wrong_settings_name_the_cause(assignments, message):
     with pytest.raises(InputError, match=message):
         with_assignments(*assignments)
+
+
+def test_portable_settings_mean_the_same_from_another_folder(project, monkeypatch):
+    monkeypatch.chdir(project.path)
+    (project.path / "gsm8k").mkdir()
+    here, inner = ({"dataset": "./gsm8k", "job": {"command": "job"}} for _ in range(2))
+    make_portable(here, project.path)
+    make_portable(inner, project.path / "ci")
+    assert here == {"dataset": "./gsm8k", "job": {"command": "job"}}
+    assert inner == {"dataset": "../gsm8k", "job": {"command": "job", "directory": ".."}}

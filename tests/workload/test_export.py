@@ -1,25 +1,35 @@
+import json
+
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pytest_batchgpu.files.rows import read_rows
+from pytest_batchgpu.files.rows import form_of, read_rows
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.workload.export import export_rows
 from pytest_batchgpu.workload.workload import load_workload
 from tests.jobs.batches import as_csv
 
 ROWS = [{"Text": 'a; "b"\nc', "Answer": "1"}, {"Text": "d", "Answer": "2"}]
+SAVED = {
+    "list.json": json.dumps(ROWS),
+    "d.csv": "Answer, key for May\n" + as_csv(ROWS),
+    "d.txt": as_csv(ROWS),
+}
 
 
-@pytest.mark.parametrize("name", ["d.jsonl", "d.json", "d.csv", "d.parquet"])
+@pytest.mark.parametrize(
+    "name", ["d.jsonl", "lines.json", "list.json", "d.csv", "d.txt", "d.parquet"]
+)
 def test_rows_keep_their_format_gain_an_id_and_lose_the_gold_answer(project, tmp_path, name):
-    source = project.write(name, as_csv(ROWS) if name == "d.csv" else ROWS)
+    source = project.write(name, SAVED.get(name, ROWS))
     if name == "d.parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), source)
     settings = Settings(dataset=str(source))
     records = sorted(load_workload(settings), key=lambda record: record.id)
     exported = export_rows(records, settings, tmp_path)
-    assert exported.suffix == source.suffix
+    assert (exported.suffix, form_of(exported)) == (source.suffix, form_of(source))
+    assert (b"Text;id" in exported.read_bytes()) == (form_of(source) == "table")
     assert [row.fields for row in read_rows(exported, ["id"])] == [
         {"Text": row["Text"], "id": str(n)} for n, row in enumerate(ROWS)
     ]

@@ -109,6 +109,7 @@ def test_a_batch_files_requests_are_sent_as_they_are(project):
         (ROWS, {"prompt": {"template": "{qestion}"}}, "uses {qestion}"),
         (ROWS, {"prompt": {"template": "{question} {Ticket Txt}"}}, "uses {Ticket Txt}"),
         (ROWS, {"prompt": {"template": "{question} in boxed{Answer}"}}, "show the model the gold"),
+        (ROWS, {"prompt": {"template": "Solve {{question}}"}}, "in single braces"),
         (ROWS, {"prompt": {"template": "Solve it."}}, "Put {question} in it"),
         (ROWS, {"prompt": {"shots": 2}}, "needs prompt.examples"),
         (ROWS, {"prompt": {"examples": "d.jsonl"}}, "is also scored"),

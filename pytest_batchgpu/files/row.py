@@ -1,0 +1,44 @@
+"""One row of any file, whatever the letter case of its names."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pytest_batchgpu.files.nested import parse_json
+
+
+class Row(NamedTuple):
+    where: str
+    """The file and line, for messages."""
+    fields: dict[str, Any]
+
+    def name_of(self, candidates: Iterable[str]) -> str | None:
+        """The first of ``candidates`` that this row has, whatever its letter case."""
+        for wanted in candidates:
+            if wanted in self.fields:
+                return wanted
+            for name in self.fields:
+                if name.strip().lower() == wanted.lower():
+                    return name
+        return None
+
+    def get(self, *candidates: str) -> Any:
+        name = self.name_of(candidates)
+        return None if name is None else self.fields[name]
+
+    def nested(self, name: str) -> Any:
+        """A field that should hold an object. In a table, that is a cell of JSON."""
+        value = self.get(name)
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            with contextlib.suppress(ValueError):
+                return parse_json(value)
+        return value
+
+
+def as_id(value: object) -> str | None:
+    """The same id for 7, 7.0 and "7"; None for what cannot be an id."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        return str(value).strip() or None
+    return None
