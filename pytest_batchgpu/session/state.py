@@ -131,4 +131,5 @@ def _read_settings(config: pytest.Config) -> Settings:
 
 def _is_a_terminal(config: pytest.Config) -> bool:
     terminal = config.pluginmanager.get_plugin("terminalreporter")
-    return not in_ci() and bool(terminal.isatty() if terminal else sys.stdout.isatty())
+    isatty = (terminal or sys.stdout).isatty  # In pytest 8.4.0 it is a plain flag.
+    return not in_ci() and bool(isatty() if callable(isatty) else isatty)

@@ -165,7 +165,7 @@ def test_a_file_that_is_not_ours_is_left_alone(project, serve, job, output, cont
     [
         ([], "is empty"),
         ([*batch(3), batch(3)[1]], "line 4: the custom_id 'r1' is repeated"),
-        ([{"custom_id": "a"}], "line 1: a request needs"),
+        ([{"custom_id": "a"}], "line 1: this is not a request"),
     ],
 )
 def test_a_bad_input_is_refused_before_any_call(project, serve, job, output, rows, message):
