@@ -130,7 +130,7 @@ class Journal:
     def _parse(self, line: bytes, number: int) -> _Row | None:
         """None for a line that a crash tore. A whole line that is not ours is never dropped."""
         try:
-            row = _decode(line)
+            row = _decode(line.decode())  # Its response is not parsed, so check its bytes.
         except (ValueError, RecursionError):
             if _is_json(line):
                 raise self._not_ours(number) from None
@@ -177,9 +177,10 @@ class Journal:
 
 
 def _model_in(row: _Row) -> str | None:
-    match msgspec.json.decode(row.response):
-        case {"body": {"model": str(model)}}:
-            return model
+    with contextlib.suppress(ValueError, RecursionError):
+        match msgspec.json.decode(row.response):
+            case {"body": {"model": str(model)}}:
+                return model
     return None
 
 

@@ -38,6 +38,10 @@ class Tally:
         return id_ in self._marks
 
     def add(self, id_: str, failed: bool, *, from_error_file: bool = False) -> None:
+        if id_ not in self._marks:  # A spreadsheet or a data frame may have made 7.0 of 7.
+            whole = id_.removesuffix(".0")
+            twins = (whole, f"{whole}.0") if whole.isdecimal() else ()
+            id_ = next((twin for twin in twins if twin in self._marks), id_)
         mark = self._marks.get(id_)
         if mark is None:
             self._unexpected[id_] = None

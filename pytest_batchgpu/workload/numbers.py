@@ -15,6 +15,7 @@ _NUMBER = re.compile(
     rf"|(?<![\d^])(?<!\^\{{)(?P<digits>{_DIGITS})(?:/(?P<divisor>\d{{1,30}})(?![\d/]|\.\d))?)",
     re.ASCII,
 )
+_SCIENTIFIC = re.compile(r"-?\d{1,30}(?:\.\d{1,30})?[eE][+-]?\d{1,2}", re.ASCII)
 _MARKER = re.compile(
     r"####|\\boxed\s?\{|answer(?:[\"'*]{0,3}\s{0,3}[:=]|\s(?:is|would be|will be)\b)|\na:"
 )
@@ -54,7 +55,11 @@ def extract_number(output: str) -> Decimal | None:
 
 def parse_gold(answer: str) -> Decimal | None:
     """The number after ``####``, or the whole answer if that is only a number."""
-    found = _NUMBER.fullmatch(answer.rpartition("####")[2].strip().rstrip("%").rstrip("."))
+    text = answer.rpartition("####")[2].strip().rstrip("%").rstrip(".")
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if _SCIENTIFIC.fullmatch(text):  # As spreadsheets and JSON write large and small numbers.
+        return Decimal(text)
+    found = _NUMBER.fullmatch(text)
     return _value(found) if found else None
 
 

@@ -166,3 +166,9 @@ def test_rows_of_only_an_id_are_pointed_out(project):
 def test_a_models_json_answer_is_not_an_http_response(project, audit):
     rows = [{"id": f"r{n}", "response": '{"status_code": 404}'} for n in range(4)]
     assert audit(project.write("out.jsonl", rows)) == {}
+
+
+def test_ids_that_a_spreadsheet_made_floats_of_still_match(project, audit):
+    project.write("in.csv", "id,text\n1,a\n2.0,b\n3,c\n")
+    project.write("out.csv", "id,output\n1.0,a\n2,b\n3.0,c\n3,c\n")
+    assert audit("out.csv", source="in.csv") == {"duplicated": ["3"]}

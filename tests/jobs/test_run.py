@@ -220,3 +220,12 @@ def test_a_resume_on_another_model_says_so(project, serve, job, output, model, t
     output.write_bytes(output.read_bytes()[:2000])
     run = project.batchgpu(*job(serve(models=[model]))).expect(0)
     assert ("The saved answers are from fake-model" in run.output) == told
+
+
+def test_a_row_with_damaged_bytes_is_done_again(project, serve, job, output):
+    arguments = job(serve())
+    project.batchgpu(*arguments).expect(0)
+    before, _, after = output.read_bytes().rpartition(b"pens")
+    output.write_bytes(before + b"p\xffns" + after)
+    project.batchgpu(*arguments).expect(0, "Dropped 1 torn line")
+    assert_each_answered_once(output, 40)

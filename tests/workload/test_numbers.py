@@ -59,3 +59,8 @@ def test_any_number_reads_back(value, form):
 def test_any_text_gives_a_finite_number_or_none(text):
     found = extract_number(text)
     assert found is None or found.is_finite()
+
+
+@pytest.mark.parametrize("gold", ["-1200", "-1,200", "-1200.0", "-1.2E+03", "\N{MINUS SIGN}1200"])
+def test_a_gold_number_as_spreadsheets_write_it(gold):
+    assert parse_gold(gold) == -1200
