@@ -1,4 +1,4 @@
-"""What changes when the run is a CI job's."""
+"""Whether the run is a CI job's."""
 
 import os
 

@@ -40,7 +40,7 @@ def find_header(path: Path, head: dict[int, str], columns: Collection[str]) -> H
     if len(header.names) == 1 and (wider := [each for each in found if len(each.names) > 1]):
         raise InputError(
             f"{path}, line {header.number}: this could be the header, and so could line"
-            f" {wider[0].number}. Remove the title, or put that line in quotes."
+            f" {wider[0].number}. Remove the first if it is a title, or else quote the second."
         )
     for name, times in Counter(name.lower() for name in header.names).items():
         if name and times > 1:

@@ -27,7 +27,7 @@ def suffix_of(path: Path) -> str:
 
 
 def read_rows(path: Path, columns: Collection[str], on_torn: OnTorn | None = None) -> Iterator[Row]:
-    """Yield a file's rows. A table's header is the first line that has one of ``columns``.
+    """Yield a file's rows. A table's header is a line that has one of ``columns``.
 
     A row that cannot be read is an error, unless ``on_torn`` is there to be told where it is.
     """

@@ -12,14 +12,8 @@ from pytest_batchgpu.workload.prompts import question_in
 
 ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
 _ANSWER_FIELDS = (
-    "answer",
-    "completion",
-    "generated_text",
-    "output",
-    "prediction",
-    "response",
-    "result",
-)
+    "answer", "completion", "generated_text", "output", "prediction", "response", "result",
+)  # fmt: skip
 """With one of these, an echo of the prompt beside it does not pass for an answer."""
 
 

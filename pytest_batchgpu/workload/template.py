@@ -39,10 +39,10 @@ def render(template: str, record: Record) -> str:
 def check_template(template: str, record: Record, gold_field: str | None) -> None:
     """It has to show the model the record, and not the record's answer."""
     names = [braces["name"].strip() for braces in _BRACES.finditer(template) if braces["name"]]
-    fields = [Row(record.where, record.fields).name_of([name]) for name in names]
+    row = Row(record.where, record.fields)
+    fields = {row.name_of([name]): name for name in names if name not in _QUESTION}
     render(template, record)
-    if gold_field and gold_field in fields:
-        name = names[fields.index(gold_field)]
+    if name := gold_field and fields.get(gold_field):
         raise InputError(
             f"prompt.template uses {{{name}}}, which would show the model the gold answer."
             f" If it is meant as text, write {{{{{name}}}}}."
