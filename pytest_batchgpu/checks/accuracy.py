@@ -38,7 +38,7 @@ def _above_floor(stage: StageEvidence, step: Step) -> Verdict:
     floor = DEFAULT_FLOOR if stage.gates.min_accuracy is None else stage.gates.min_accuracy
     total, correct = len(step.ids), len({o.id for o in step.outcomes if o.correct})
     measured = correct / total
-    (low, high) = wilson(correct, total)
+    low, high = wilson(correct, total)
     final = step.name == "main" and stage.number == len(stage.run.plan)
     strict = final or (total >= ENOUGH_RECORDS and step.name != "reference")
     ok = (measured if strict else high) >= floor

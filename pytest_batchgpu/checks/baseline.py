@@ -11,7 +11,7 @@ from pytest_batchgpu.evidence.baseline import (
     BaselineStage,
 )
 from pytest_batchgpu.evidence.run import NoEvidence, StageEvidence
-from pytest_batchgpu.evidence.summary import baseline_of, summary_of
+from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.settings.schema import Gates
 from pytest_batchgpu.stats import finite
@@ -31,7 +31,7 @@ def baseline(stage: StageEvidence) -> Verdict:
     if old is None:
         raise NoEvidence("No evidence: the run has no baseline.")
     new = baseline_of(stage.run)
-    now = summary_of(stage)
+    now = next(each for each in new.stages if each.stage == stage.number)
     before = old.counterpart(now)
     if before is None:
         return skipped(

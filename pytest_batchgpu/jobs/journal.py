@@ -111,11 +111,11 @@ class Journal:
                 unwanted[number] = line[:64] + line[-1:]
             elif row.error and retry_failed:
                 unwanted[number] = _ROW_START
-                retried = retried + 1
+                retried += 1
             else:
                 self._mark(position, FAILED if row.error else DONE)
                 last_answer = last_answer if row.error else row
-                self._size = self._size + len(line)
+                self._size += len(line)
                 last_kept = number + 1
         if not self._size and not all(map(_could_be_ours, unwanted.values())):
             raise self._not_ours(0)
