@@ -16,7 +16,7 @@ from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.settings.writing import as_toml
 from pytest_batchgpu.telemetry.nvml import Nvml
 from pytest_batchgpu.text import escape_controls
-from pytest_batchgpu.tune.reports import render_html, render_markdown, terminal_lines
+from pytest_batchgpu.tune.reports import render_markdown, terminal_lines, write_html
 from pytest_batchgpu.tune.result import Result
 from pytest_batchgpu.tune.runs import Runs
 from pytest_batchgpu.tune.search import Search
@@ -46,7 +46,7 @@ def main(arguments: argparse.Namespace) -> int:
             write_atomically(out / _BEST, as_toml(best, out))
             lines.append(f"Settings: {out / _BEST}")
         write_atomically(out / "summary.md", render_markdown(result))
-        write_atomically(out / "report.html", render_html(result))
+        write_html(out / "report.html", result)
         save(result)
     print(
         escape_controls("\n".join([*terminal_lines(result), *lines, f"batchgpu: {result.reason}"]))

@@ -28,9 +28,9 @@ def write_baseline(folder: Path, run: Run, session: SessionRecord) -> None:
 
 def write_reports(folder: Path, run: Run, report: Report) -> None:
     """Write all the reports, or raise SaveError. The caller must then ``withdraw_reports``."""
-    from pytest_batchgpu.report.html import render_html  # Not needed until the run has ended.
+    from pytest_batchgpu.report.html import write_html  # Not needed until the run has ended.
 
-    write_atomically(folder / "report.html", render_html(folder, run, report))
+    write_html(folder, run, report)
     write_atomically(folder / "summary.md", render_markdown(report))
     write_report_json(folder, report)  # After the others, so that a pass means that they exist.
     _add_to_the_ci_page(report)

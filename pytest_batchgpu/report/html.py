@@ -1,5 +1,6 @@
 """report.html: one file that needs no network."""
 
+import functools
 import importlib.resources
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.samples import Thinned
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.summary import baseline_of
+from pytest_batchgpu.files.atomic import replacing
 from pytest_batchgpu.report import charts
 from pytest_batchgpu.report.changes import changed_answers, most_changed_answers
 from pytest_batchgpu.report.document import Report
@@ -22,9 +24,10 @@ from pytest_batchgpu.text import escape_controls
 
 _PAGE = importlib.resources.files("pytest_batchgpu.report") / "page"
 _PLOTLY = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
+_PIECE_CHARS = 2**16
 
 
-def render_html(folder: Path, run: Run, report: Report) -> str:
+def write_html(folder: Path, run: Run, report: Report) -> None:
     thinned = Thinned(2 * charts.MAX_POINTS)
     for sample in read_samples(folder):
         thinned.add(sample)
@@ -41,7 +44,8 @@ def render_html(folder: Path, run: Run, report: Report) -> str:
         "trend": list(charts.trend(history, has_gold=run.has_gold)) if len(history) > 1 else [],
     }
     changes, changed = changed_answers(run, folder)
-    return render_page(
+    write_page(
+        folder / "report.html",
         "report.html.j2",
         sections,
         report=report,
@@ -57,7 +61,10 @@ def render_html(folder: Path, run: Run, report: Report) -> str:
     )
 
 
-def render_page(template: str, sections: Mapping[str, list[Figure]], **values: object) -> str:
+def write_page(
+    path: Path, template: str, sections: Mapping[str, list[Figure]], **values: object
+) -> None:
+    """Write a page in pieces. Held whole, its chart library would be a third of a run's memory."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("pytest_batchgpu.report", "page"),
         autoescape=True,
@@ -65,12 +72,14 @@ def render_page(template: str, sections: Mapping[str, list[Figure]], **values: o
         trim_blocks=True,
     )
     pages.filters["escape_controls"] = lambda text: escape_controls(text.replace("\t", "    "))
-    return pages.get_template(template).render(
-        **values,
-        sections=sections,
-        # With "<" escaped, nothing in the data can end its script element.
-        figures=msgspec.json.encode(sections).decode().replace("<", "\\u003c"),
-        style=(_PAGE / "report.css").read_text("utf-8"),
-        plotly=_PLOTLY.read_text("utf-8"),
-        script=(_PAGE / "report.js").read_text("utf-8"),
-    )
+    with _PLOTLY.open(encoding="utf-8") as plotly, replacing(path) as file:
+        pieces = pages.get_template(template).generate(
+            **values,
+            sections=sections,
+            # With "<" escaped, nothing in the data can end its script element.
+            figures=msgspec.json.encode(sections).decode().replace("<", "\\u003c"),
+            style=(_PAGE / "report.css").read_text("utf-8"),
+            plotly=iter(functools.partial(plotly.read, _PIECE_CHARS), ""),
+            script=(_PAGE / "report.js").read_text("utf-8"),
+        )
+        file.writelines(piece.encode(errors="replace") for piece in pieces)

@@ -2,9 +2,10 @@
 
 import html
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from pytest_batchgpu import units
-from pytest_batchgpu.report.html import render_page
+from pytest_batchgpu.report.html import write_page
 from pytest_batchgpu.report.markdown import as_code, as_table, as_text
 from pytest_batchgpu.report.plotly import Figure, bar_figure, bar_trace
 from pytest_batchgpu.report.tables import Table, without_empty_columns
@@ -54,9 +55,9 @@ def render_markdown(result: Result) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def render_html(result: Result) -> str:
+def write_html(path: Path, result: Result) -> None:
     sections, tables = {"speed": [_chart(result)]}, {"Candidates": _table(result)}
-    return render_page("tune.html.j2", sections, result=result, tables=tables)
+    write_page(path, "tune.html.j2", sections, result=result, tables=tables)
 
 
 def _table(result: Result) -> Table:
