@@ -12,6 +12,7 @@ from pytest_batchgpu.text import one_line
 
 _FAILED_FINISHES = {"error", "abort", "content_filter"}
 _SHAPING_FIELDS = {"response_format", "text", "structured_outputs"}
+"""Every field that a pattern in ``_schema_of`` starts from."""
 
 
 def fault_in(request: Body, choices: Sequence[Choice]) -> str | None:

@@ -64,7 +64,7 @@ class Relay:
         await asyncio.sleep(0)
         response = _Pausing(MAX_REPLY_BYTES)
         try:
-            response.transport = await self._connect(response)
+            await self._connect(response)
         except (OSError, UnicodeError) as error:
             return error_reply(0, f"no response: {why_no_connection(error)}"), False
         await self._exchange(self._endpoint.request(path, data), response)
@@ -80,14 +80,15 @@ class Relay:
         while self._idle:
             self._idle.pop().transport.abort()
 
-    async def _connect(self, response: Response) -> asyncio.Transport:
+    async def _connect(self, response: Response) -> None:
         while self._idle:
             transport, since = self._idle.pop()
             if time.monotonic() - since < _LONGEST_IDLE_S and not transport.is_closing():
                 transport.set_protocol(response)
-                return transport
+                response.connection_made(transport)
+                return
             transport.abort()
-        return await self._endpoint.connect(response, self._timeout_s)
+        await self._endpoint.connect(response, self._timeout_s)
 
     async def _exchange(self, request: bytes, response: _Pausing) -> None:
         transport, timer = response.transport, response.time_out_after(self._timeout_s)

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, structs
@@ -53,6 +53,7 @@ class _Chunk(Struct, gc=False):
 
 _decode = msgspec.json.Decoder(_Chunk).decode
 _NO_DELTA = _Delta()
+_T = TypeVar("_T")
 
 
 def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> Completion:
@@ -68,16 +69,15 @@ def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> 
     choices = [_joined(parts[index]) for index in sorted(parts)] or [Choice()]
     result = Completion(text=choices[0].text, finish_reason=choices[0].finish_reason)
     result.choices = choices
-    result.error = error or next(filter(None, map(_bad_ending, choices)), None)
+    result.error = error or _first(map(_bad_ending, choices))
     # Usage is a total so far, and Azure's first event has an empty model: the last of each counts.
-    if usage := next(
-        (c.usage for c in chunks[::-1] if c.usage and c.usage.completion_tokens), None
-    ):
+    last_first = chunks[::-1]
+    if usage := _first(c.usage for c in last_first if c.usage and c.usage.completion_tokens):
         result.prompt_tokens, result.output_tokens = usage.prompt_tokens, usage.completion_tokens
-    if isinstance(model := next((c.model for c in chunks[::-1] if c.model), None), str):
+    if isinstance(model := _first(c.model for c in last_first), str):
         result.model = one_line(model)
     result.tokens = _tokens(chunks, parts[0], result.output_tokens)
-    first = next((data for data, c in zip(messages, chunks, strict=False) if _has_a_token(c)), None)
+    first = _first(data for data, c in zip(messages, chunks, strict=False) if _has_a_token(c))
     if streamed and isinstance(first, bytes):
         ends = list(itertools.accumulate(map(len, pieces)))
         result.ttft_s = stamps[bisect.bisect_left(ends, end_of(first, body))] - started
@@ -111,7 +111,7 @@ def _joined(parts: list[_Choice]) -> Choice:
             words.append(said if isinstance(said, str) else text_in(said))
         if delta.tool_calls or delta.function_call:
             calls += delta.tool_calls or [delta.function_call or {}]
-    finish_reason = next((part.finish_reason for part in parts[::-1] if part.finish_reason), None)
+    finish_reason = _first(part.finish_reason for part in reversed(parts))
     return Choice("".join(words), _joined_calls(calls), finish_reason)
 
 
@@ -132,10 +132,15 @@ def _tokens(
     chunks: list[_Chunk], first_choice: list[_Choice], written: int | None
 ) -> Tokens | None:
     holders: Iterable[_Chunk | _Choice] = itertools.chain(chunks, first_choice)
-    prompt = next((each.prompt_token_ids for each in holders if each.prompt_token_ids), None)
+    prompt = _first(each.prompt_token_ids for each in holders if each.prompt_token_ids)
     output = [id_ for part in first_choice for id_ in part.token_ids or ()] if prompt else []
     is_whole = len(output) == written  # A hidden thought leaves a gap.
     return Tokens(prompt, output) if prompt and is_whole else None
+
+
+def _first(values: Iterable[_T | None]) -> _T | None:
+    """Return the first value that is set."""
+    return next(filter(None, values), None)
 
 
 def _has_a_token(chunk: _Chunk) -> bool:

@@ -24,7 +24,8 @@ class TimedClient:
 
     def got_a_token(self) -> bool:
         """Whether any open response has gained part of an answer since the last call."""
-        return sum(response.look() for response in self._open) > 0
+        found = [response.look() for response in self._open]  # A look also reads, so skip none.
+        return any(found)
 
     async def fetch(
         self, path: str, body: bytes | None, *, timeout_s: float, max_bytes: int = 2**24
