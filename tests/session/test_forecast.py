@@ -71,7 +71,7 @@ def test_a_job_that_waits_for_each_chunk_is_timed_on_the_real_inputs_tail(projec
     for chunk in (8, 1000):
         words = [sys.executable, project.write("job.py", CHUNKED_JOB), "{input}", "{output}"]
         job = {"command": [*words, "{url}", str(chunk)], "schedules": 0}
-        with stepping_server(step_s=0.003) as server:
+        with stepping_server(step_s=0.008) as server:
             run = rehearse(project, server, tokens, job=job).expect(0)
         forecasts.append(run.report["window"]["spent_s"]["records"])
     assert 1.8 < forecasts[0] / forecasts[1] < 3.5
