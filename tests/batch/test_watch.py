@@ -110,7 +110,9 @@ def test_a_withdrawal_that_failed_is_made_at_the_next_start(project, serve, nigh
 
 
 def test_invalid_answers_that_a_retry_mends_are_told(project, serve, night):
-    run = project.batchgpu(*night(serve(delay=0.002, empty_share=0.3), 90), "--attempts=20")
+    """The canaries, whose numbers start with 1000, are spared. Empty ones would stop the job."""
+    server = serve(delay=0.002, empty_share=0.3, never_empty="1000")
+    run = project.batchgpu(*night(server, 90), "--attempts=20")
     run.expect(0, "Invalid answers: 0 ", "Invalid at the first try: ")
 
 

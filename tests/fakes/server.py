@@ -59,6 +59,8 @@ class Script:
     junk_above: int | None = None
     junk_containing: str | None = None
     empty_share: float = 0.0
+    never_empty: str | None = None
+    """A question that holds this is left out of ``empty_share``."""
     renamed_after: int | None = None
     reads_tokens: int | None = None
     """It cuts longer prompts to this, and says nothing."""
@@ -266,7 +268,8 @@ class Server:
             text = "the the the"
         if script.junk_containing and script.junk_containing in question:
             text = "the " * 30
-        if script.empty_share and self.chance.random() < script.empty_share:
+        spared = script.never_empty and script.never_empty in question
+        if script.empty_share and not spared and self.chance.random() < script.empty_share:
             text = ""
         if script.terse_above and crowd > script.terse_above:
             text = text.rpartition("\n")[2]
