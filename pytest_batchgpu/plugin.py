@@ -32,6 +32,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """This is before pytest can refuse a run too, for an unknown option or a broken conftest.py."""
+    option = early_config.known_args_namespace
+    if option.gpu_stage is not None or option.gpu_demo:
+        from pytest_batchgpu.session.superseding import supersede_the_last_run
+
+        supersede_the_last_run(option, early_config.invocation_params.dir)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "gpu_gate(tests=0): the test is a gate of every --gpu-stage stage"

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
+CUT_MARK = "..."
 # Control characters, line separators, bidirectional overrides and lone surrogates.
 _ACTIVE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # CI runners obey lines such as "::error::" and "##[group]" in a job's output.
@@ -17,8 +18,11 @@ def escape_controls(text: str) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
+    """Shorten a text. Every cut is marked, so that a Redactor can find half a secret before it."""
     line = " ".join(text[: limit * 4].split())
-    return escape_controls(line if len(line) <= limit else line[: limit - 3] + "...")
+    if len(line) > limit or len(text) > limit * 4:
+        line = line[: limit - len(CUT_MARK)] + CUT_MARK
+    return escape_controls(line)
 
 
 def abbreviate(names: Sequence[str], limit: int = 5) -> str:

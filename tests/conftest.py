@@ -6,6 +6,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.fakes.nvml import FakeNvml, build_library  # noqa: E402
+from tests.fakes.scripted import ScriptedServer  # noqa: E402
 from tests.support import DATA, FakeServer, Project  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,6 +23,12 @@ def project(tmp_path):
 def serve():
     with ExitStack() as servers:
         yield lambda **script: servers.enter_context(FakeServer(**script))
+
+
+@pytest.fixture
+def scripted():
+    with ExitStack() as servers:
+        yield lambda reply=None, model="m": servers.enter_context(ScriptedServer(reply, model))
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ DATA = Path(os.environ.get("BATCHGPU_TEST_DATA", ROOT.parent / "shared" / "data"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OUTSIDE_INFLUENCES = (
     "CI", "GITHUB_STEP_SUMMARY", "PYTEST_ADDOPTS", "CUDA_VISIBLE_DEVICES", "OPENAI_API_KEY",
-    "BATCHGPU_API_KEY", "VLLM_API_KEY",
+    "BATCHGPU_API_KEY", "VLLM_API_KEY", "OPENAI_BASE_URL",
 )  # fmt: skip
 
 

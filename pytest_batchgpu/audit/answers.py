@@ -7,18 +7,12 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from pytest_batchgpu.audit.envelopes import reports_a_failure, state_in_envelope
-from pytest_batchgpu.audit.values import (
-    ANSWER_FIELDS,
-    State,
-    failed_if,
-    state_after,
-    state_of,
-    worst,
-)
+from pytest_batchgpu.audit.replies import Replies, State, failed_if, worst
+from pytest_batchgpu.audit.values import ANSWER_FIELDS, finish_reason_in, state_after, state_of
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.row import Row, is_blank
+from pytest_batchgpu.files.row import Row
+from pytest_batchgpu.routes.requests import question_in
 from pytest_batchgpu.text import abbreviate
-from pytest_batchgpu.workload.prompts import question_in
 
 _NEVER_AN_ANSWER = re.compile(
     r"|id|custom_id|record_?id|index|unnamed: 0|__.*|prompt|question|input|messages|request"
@@ -39,17 +33,17 @@ class AnswerRule:
     named: bool = False
     """The user named the field, so it counts even in a row of a known form."""
 
-    def state(self, row: Row) -> State:
+    def state(self, row: Row, replies: Replies) -> State:
         added = self._added(row)
-        finish_reason = added.get("finish_reason") or added.get("stop_reason")
+        finish_reason = finish_reason_in(added.get("finish_reason") or added.get("stop_reason"))
         about_the_call = {name: added[name] for name in added if name not in (self.fields or ())}
         states = [state_after(finish_reason)]
-        if (wrapped := self._in_envelope(row)) is not None:
+        if (wrapped := self._in_envelope(row, replies)) is not None:
             states.append(wrapped)
             if "output_tokens" in added:  # The other columns may be the model's own fields.
                 about_the_call = {"error": added.get("error")}
         if wrapped is None or self.named:
-            states.append(self._answer(row, added, has_finished=not is_blank(finish_reason)))
+            states.append(self._answer(row, added, replies, finish_reason))
         return worst([*states, failed_if(reports_a_failure(about_the_call))])
 
     def fitted_to(self, files: Iterable[Iterable[Row]], empty: Collection[str]) -> "AnswerRule":
@@ -60,7 +54,7 @@ class AnswerRule:
         patterns: dict[tuple[tuple[str, bool], ...], str] = {}
         for rows in files:
             for row in rows:
-                if self._in_envelope(row) is not None:
+                if self._in_envelope(row, Replies()) is not None:
                     break
                 if not reports_a_failure(added := self._added(row)):
                     pattern = tuple(
@@ -83,18 +77,20 @@ class AnswerRule:
                 )
         return replace(self, fields=usual or names)
 
-    def _in_envelope(self, row: Row) -> State | None:
+    def _in_envelope(self, row: Row, replies: Replies) -> State | None:
         if stale := [name for name in ANSWER_FIELDS if name in self.given]:
             fields = {name: v for name, v in row.fields.items() if name.lower() not in stale}
             row = structs.replace(row, fields=fields)
-        return state_in_envelope(row)
+        return state_in_envelope(row, replies)
 
     def _added(self, row: Row) -> dict[str, object]:
         id_name = row.name_of(self.id_fields)
         named = {name.strip().lower(): v for name, v in row.fields.items() if name != id_name}
         return {name: value for name, value in named.items() if name not in self.given}
 
-    def _answer(self, row: Row, added: dict[str, object], *, has_finished: bool) -> State:
+    def _answer(
+        self, row: Row, added: dict[str, object], replies: Replies, finish_reason: str | None
+    ) -> State:
         if self.fields is not None:
             values = [value_at(row, name) for name in self.fields]
         elif added.keys() <= {"method", "url", "body"} and isinstance(row.nested("body"), dict):
@@ -105,8 +101,13 @@ class AnswerRule:
             if not values:
                 return State.ANSWERED
         # A text that the model is known to have written is an answer, even if it is "None".
+        # Under an unusual name it may be only a field of that text, which no schema describes.
+        is_whole = all(name.lower() in ANSWER_FIELDS for name in self.fields or ())
+        texts = replies if is_whole else Replies()
         states = (
-            failed_if(is_blank(each)) if has_finished and isinstance(each, str) else state_of(each)
+            texts.state_of_a_text(each, finish_reason)
+            if finish_reason and isinstance(each, str)
+            else state_of(each, replies)
             for each in values
         )
         return min(states, default=State.FAILED)

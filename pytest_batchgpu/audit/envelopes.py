@@ -1,6 +1,7 @@
 """Reads the rows of batch services, which wrap each answer in fields that say how it ended."""
 
-from pytest_batchgpu.audit.values import State, as_word, failed_if, is_an_error, state_of, worst
+from pytest_batchgpu.audit.replies import Replies, State, failed_if, worst
+from pytest_batchgpu.audit.values import as_word, finish_reason_in, is_an_error, state_of
 from pytest_batchgpu.files.row import Row, is_blank
 
 _OUR_COLUMNS = {"output", "finish_reason", "prompt_tokens", "output_tokens", "error"}
@@ -12,27 +13,30 @@ _BAD_STATUSES = {
 _GOOD_STATUSES = {"", "ok", "200", "success", "succeeded", "completed", "done"}
 
 
-def state_in_envelope(row: Row) -> State | None:
+def state_in_envelope(row: Row, replies: Replies) -> State | None:
     """Return the state of the answer in a row of a known form, or None for any other row."""
     if row.fields.keys() >= _OUR_COLUMNS:
-        return failed_if(is_blank(row.fields["output"]))
+        if isinstance(output := row.fields["output"], str):
+            return replies.state_of_a_text(output, finish_reason_in(row.fields["finish_reason"]))
+        return failed_if(is_blank(output))
     # Outside these forms, a response that is JSON in a string is the model's own text.
     is_vertex = row.name_of(["request", "instance"]) and row.name_of(["status"])
     if is_vertex and (name := row.name_of(["response", "predictions"])):
         status = as_word(row.get("status") or "")
-        return worst([failed_if(status not in _GOOD_STATUSES), state_of(row.nested(name))])
+        state = state_of(row.nested(name), replies)
+        return worst([failed_if(status not in _GOOD_STATUSES), state])
     read = row.nested if row.name_of(["custom_id"]) else row.get
     match read("response"), read("result"), read("body"):
         case {"status_code": status}, _, _ if as_word(status) != "200":  # OpenAI's, and vLLM's
             return State.FAILED
         case ({"body": reply}, _, _) | (_, {"type": "succeeded", "message": reply}, _):
-            return state_of(reply)
+            return state_of(reply, replies)
         case {"status_code": _} as response, _, _ if len(response) == 1:
             return State.FAILED
         case _, {"type": "errored" | "expired" | "canceled"}, _:  # Anthropic's
             return State.FAILED
         case _, _, {"choices": _} as reply:
-            return state_of(reply)
+            return state_of(reply, replies)
     return None
 
 

@@ -1,25 +1,29 @@
-"""Reads what an audit needs from a job's input: its ids, and which columns it had."""
+"""Reads what an audit needs from a job's input: its ids, its requests and its columns."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pytest_batchgpu.audit.answers import value_at
-from pytest_batchgpu.audit.outputs import ID_FIELDS, data_files
+from pytest_batchgpu.audit.outputs import ID_FIELDS
+from pytest_batchgpu.audit.requests import Requests
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.cells import unescaped
+from pytest_batchgpu.files.folders import input_files_in, refuse_unknown_formats
 from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.lines import read_lines
 from pytest_batchgpu.files.row import Row, as_id, is_blank
 from pytest_batchgpu.files.rows import read_rows
 from pytest_batchgpu.text import one_line
-from pytest_batchgpu.workload.sources import PROMPT_FIELDS
+from pytest_batchgpu.workload.dataset import PROMPT_FIELDS
 
 
 class Inputs:
     """Without an id field, a record's id is its position, or ``FILE:POSITION`` in a folder."""
 
-    def __init__(self, source: Path, id_field: str | None) -> None:
+    def __init__(self, source: Path, id_field: str | None, requests: Requests) -> None:
+        """The requests of a Batch file are added to ``requests``."""
+        self.source = source
         self.ids: dict[Path, list[str]] = {}
         self.columns: set[str] = set()
         """In lower case."""
@@ -29,18 +33,18 @@ class Inputs:
         """For an input without ids: the column by which an output's row can be recognised."""
         self._names = (*filter(None, [id_field]), *ID_FIELDS)
         seen: set[str] = set()
-        for file in data_files(source):
-            if source.is_dir() and file.suffix == ".out":
-                continue
+        for file in _files_of(source):
             prefix = f"{file.relative_to(source)}:" if source.is_dir() else ""
             self.ids[file] = []
-            for position, (where, own) in enumerate(self._own_ids(file)):
+            for position, (row, own) in enumerate(self._own_ids(file)):
                 id_ = f"{prefix}{position}" if own is None else own
                 if id_ in seen:
                     raise InputError(
-                        f"{where}: the id {one_line(id_)!r} is repeated. Give each record its own."
+                        f"{row.where}: the id {one_line(id_)!r} is repeated. Give each its own."
                     )
                 seen.add(id_)
+                if isinstance(body := row.nested("body"), dict):
+                    requests.add(id_, body)
                 self.ids[file].append(id_)
         if not seen:
             raise InputError(
@@ -61,9 +65,10 @@ class Inputs:
                 repeats[key].append(id_)
 
         def id_of(row: Row) -> str | None:
-            if is_blank(prompt := row.get(field)):
+            key = _key(prompt := row.get(field))
+            if is_blank(prompt) and key not in waiting:
                 return None
-            id_ = waiting.get(key := _key(prompt), one_line(str(prompt), 60))
+            id_ = waiting.get(key, one_line(str(prompt), 60))
             if repeats.get(key):
                 waiting[key] = repeats[key].popleft()
             return id_
@@ -80,7 +85,7 @@ class Inputs:
         self.filled.update(name.strip().lower() for name in filled)
         return filled
 
-    def _own_ids(self, file: Path) -> Iterator[tuple[str, str | None]]:
+    def _own_ids(self, file: Path) -> Iterator[tuple[Row, str | None]]:
         field: str | None = None
         known_filled: set[str] = set()  # As the file spells them.
         try:
@@ -94,9 +99,17 @@ class Inputs:
                     )
                 if not known_filled.issuperset(row.fields):
                     known_filled |= self._note_columns(row)
-                yield row.where, id_
+                yield row, id_
         except NoHeader:  # SageMaker's CSV has none.
-            yield from ((str(file), None) for line in read_lines(file) if line.strip())
+            yield from ((Row(str(file), {}), None) for line in read_lines(file) if line.strip())
+
+
+def _files_of(source: Path) -> list[Path]:
+    if not source.is_dir():
+        return [source]
+    files = [file for file in input_files_in(source) if file.suffix != ".out"]
+    refuse_unknown_formats(source, files)
+    return files
 
 
 def _longest(row: Row) -> str | None:
@@ -104,4 +117,4 @@ def _longest(row: Row) -> str | None:
 
 
 def _key(prompt: object) -> int:
-    return hash(" ".join(unescaped(str(prompt)).split()))
+    return hash("" if is_blank(prompt) else " ".join(unescaped(str(prompt)).split()))

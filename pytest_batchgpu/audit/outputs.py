@@ -6,11 +6,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from pytest_batchgpu.audit.answers import AnswerRule
-from pytest_batchgpu.audit.plain import PlainAnswer, plain_answer
-from pytest_batchgpu.audit.values import ANSWER_FIELDS, State
+from pytest_batchgpu.audit.batch_lines import ChatLine, chat_line
+from pytest_batchgpu.audit.replies import Replies, State
+from pytest_batchgpu.audit.values import ANSWER_FIELDS
+from pytest_batchgpu.files.folders import files_in
 from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.row import Row, as_id
 from pytest_batchgpu.files.rows import SUFFIXES, is_sqlite, read_rows, suffix_of
+from pytest_batchgpu.routes.exchange import Body
 
 ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
 
@@ -19,6 +22,8 @@ class OutputRow(Struct, frozen=True, gc=False):
     id: str
     state: State
     row: Row
+    models: tuple[str, str] | None = None
+    """The model that its request names, and the one that its reply does."""
 
     @property
     def failed(self) -> bool:
@@ -31,10 +36,8 @@ def data_files(path: Path) -> list[Path]:
         return [path] if path.exists() else []
     return [
         file
-        for file in sorted(path.rglob("*"))
-        if not any(part[0] in "._" for part in file.relative_to(path).parts)
-        and file.is_file()
-        and (suffix_of(file) in {*SUFFIXES, ".out", ""} or _is_a_database(file))
+        for file in files_in(path)
+        if file.is_file() and (suffix_of(file) in {*SUFFIXES, ".out", ""} or _is_a_database(file))
     ]
 
 
@@ -48,6 +51,7 @@ class OutputReader:
         fields = [answer_field] if answer_field else None
         self.rule = AnswerRule(self.id_fields, fields=fields, named=bool(fields))
         self.id_of: Callable[[Row], str | None] = self._own_id
+        self.request_of: Callable[[str], Body] = lambda _id: {}
         self.torn = 0
         self.bare = 0
         """Rows that hold nothing but an id."""
@@ -60,7 +64,7 @@ class OutputReader:
         has_the_usual_rules = self.id_of == self._own_id and not (
             self.rule.named or "response" in self.rule.given
         )
-        shortcut = plain_answer if states_only and has_the_usual_rules else None
+        shortcut = chat_line if states_only and has_the_usual_rules else None
         rows = read_rows(file, self.id_fields, self._tear, self._answer_columns, shortcut)
         return self.results(file, rows)
 
@@ -68,15 +72,19 @@ class OutputReader:
         with_id = without_id = 0
         try:
             for row in rows:
-                if isinstance(row, PlainAnswer):
+                if isinstance(row, ChatLine):
                     with_id += 1
-                    yield OutputRow(row.fields["custom_id"], State.ANSWERED, row)
+                    replies = Replies(self.request_of(row.fields["custom_id"]))
+                    state = replies.state_of_a_chat(row.fields["reply"])
+                    yield OutputRow(row.fields["custom_id"], state, row, replies.models)
                 elif (id_ := self.id_of(row)) is None:
                     without_id += 1
                 else:
                     with_id += 1
                     self.bare += len(row.fields) == 1
-                    yield OutputRow(id_, self.rule.state(row), row)
+                    replies = Replies(self.request_of(id_))
+                    state = self.rule.state(row, replies)
+                    yield OutputRow(id_, state, row, replies.models)
         except NoHeader:
             without_id += 1
         if with_id:

@@ -1,5 +1,6 @@
 """Reconciles a job's output with its input, by id."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,10 @@ from msgspec import structs
 from pytest_batchgpu.audit.answers import value_at
 from pytest_batchgpu.audit.inputs import Inputs
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow, data_files
+from pytest_batchgpu.audit.replies import State
+from pytest_batchgpu.audit.requests import Requests
 from pytest_batchgpu.audit.tally import Audit, Tally
 from pytest_batchgpu.audit.transform import tally_in_order
-from pytest_batchgpu.audit.values import State
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.places import same_file
 
@@ -26,16 +28,30 @@ def audit(
     for path in filter(None, (source, output, errors)):
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
-    inputs = Inputs(source, id_field)
-    tally = Tally(id_ for ids in inputs.ids.values() for id_ in ids)
-    reader = OutputReader(id_field, answer_field)
+    with contextlib.closing(Requests()) as requests:
+        inputs = Inputs(source, id_field, requests)
+        tally = Tally(id_ for ids in inputs.ids.values() for id_ in ids)
+        reader = OutputReader(id_field, answer_field)
+        reader.request_of = lambda id_: requests.get(tally.own_spelling(id_))
+        _count(inputs, output, errors, answer_field, reader, tally)
+    return tally.audit(reader)
+
+
+def _count(
+    inputs: Inputs,
+    output: Path,
+    errors: Path | None,
+    answer_field: str | None,
+    reader: OutputReader,
+    tally: Tally,
+) -> None:
     files = []
     for file in data_files(output):
         if any(same_file(file, other) for other in [*inputs.ids, *filter(None, [errors])]):
             continue  # An input beside its output must not pass for the answers to itself.
-        answered = _transform_input(file, output, source, inputs.ids)
+        answered = _transform_input(file, output, inputs.source, inputs.ids)
         if answered and not any(reader.id_of(row) in tally for row in reader.peek(file)):
-            reader.torn += tally_in_order(file, inputs.ids[answered], (*reader.id_fields,), tally)
+            reader.torn += tally_in_order(file, inputs.ids[answered], reader, tally)
         else:
             files.append(file)
     if inputs.prompt_field and files and not any(any(reader.peek(file)) for file in files):
@@ -55,7 +71,6 @@ def audit(
         )
     for result in reader.read(errors) if errors else ():
         tally.add(result.id, State.FAILED, from_error_file=True)
-    return tally.audit(reader)
 
 
 def _is_a_copy(field: str, inputs: Inputs, reader: OutputReader, files: list[Path]) -> bool:

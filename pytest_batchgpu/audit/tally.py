@@ -1,13 +1,15 @@
 """Counts how often each id was answered."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow
-from pytest_batchgpu.audit.values import State
+from pytest_batchgpu.audit.replies import State
 from pytest_batchgpu.files.cells import unescaped
+from pytest_batchgpu.routes.models import ModelName
 
 _ANSWERED, _FAILED, _REPEATED, _IN_ERROR_FILE = 1, 2, 4, 8
 
@@ -25,6 +27,8 @@ class Audit(Struct, kw_only=True):
     """Rows that hold nothing but an id."""
     cut_off: int
     """Answers that reached their limit of tokens."""
+    other_models: list[str]
+    """Models that replies name, and that no request does."""
     answer_fields: list[str] | None
     """Where the answers were looked for, in rows that are not in a batch service's form."""
 
@@ -40,6 +44,8 @@ class Tally:
         self._marks = dict.fromkeys(ids, 0)
         self._unexpected: dict[str, None] = {}
         self._cut_off = 0
+        self._answered_by: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        """The ids, by the model that their requests name and the one that their replies do."""
 
     def __contains__(self, id_: object) -> bool:
         return id_ in self._marks
@@ -67,8 +73,11 @@ class Tally:
         errors = "error" in file.name.lower()
         for result in results:
             self.add(result.id, result.state, from_error_file=errors and result.failed)
+            if result.models:
+                self._answered_by[result.models].append(result.id)
 
     def audit(self, reader: OutputReader) -> Audit:
+        other_models = self._fail_the_answers_of_other_models()
         marks = self._marks.items()
         return Audit(
             records=len(marks),
@@ -79,6 +88,27 @@ class Tally:
             torn=reader.torn,
             bare=reader.bare,
             cut_off=self._cut_off,
+            other_models=other_models,
             answer_fields=None if reader.rule.fields is None else list(reader.rule.fields),
             ignored=[str(file) for file in reader.without_ids],
         )
+
+    def _fail_the_answers_of_other_models(self) -> list[str]:
+        """Of several models that answered for one, all but the likeliest have failed. List them.
+
+        One model that answered all is listed too if its name is unrelated. That is no failure,
+        because a job can be told to use another model than its input names.
+        """
+        others = set()
+        for asked in {asked for asked, _ in self._answered_by}:
+            model = ModelName(asked)
+            ids = {named: each for (of, named), each in self._answered_by.items() if of == asked}
+            ranks = {n: (model.is_surely(n), model.could_be(n), len(ids[n])) for n in ids}
+            own = max(ranks, key=ranks.__getitem__)
+            if not model.could_be(own):
+                others.add(own)
+            for named in ids.keys() - {own}:
+                others.add(named)
+                for id_ in map(self.own_spelling, ids[named]):
+                    self._marks[id_] = self._marks[id_] & ~_ANSWERED | _FAILED
+        return sorted(others)

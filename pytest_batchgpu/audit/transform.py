@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_batchgpu.audit.outputs import OutputReader
+from pytest_batchgpu.audit.replies import Replies, State
 from pytest_batchgpu.audit.tally import Tally
-from pytest_batchgpu.audit.values import State, state_of
+from pytest_batchgpu.audit.values import state_of
 from pytest_batchgpu.files.lines import MAX_LINE, read_lines
 from pytest_batchgpu.files.row import Row, as_id
 
@@ -14,7 +16,7 @@ _TORN = object()
 _SPACE = re.compile(r"\s*")
 
 
-def tally_in_order(file: Path, ids: list[str], id_fields: tuple[str, ...], tally: Tally) -> int:
+def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tally) -> int:
     """Tally the Nth result as the Nth id's answer, and return the number of torn ones.
 
     A result that names a record is that record's. One call may have answered several, in a list.
@@ -22,16 +24,21 @@ def tally_in_order(file: Path, ids: list[str], id_fields: tuple[str, ...], tally
     calls: list[tuple[str | None, State | None]] = []
     pieces: list[tuple[str | None, State | None]] = []
 
-    def read(value: object) -> tuple[str | None, State | None]:
+    def read(value: object, position: int) -> tuple[str | None, State | None]:
         fields = value if isinstance(value, dict) else {}
-        own = as_id(Row("", fields).get(*id_fields))
-        state = state_of(fields.get("SageMakerOutput", value))
-        return own if own in tally else None, None if value is _TORN else state
+        own = as_id(Row("", fields).get(*reader.id_fields))
+        own = own if own in tally else None
+        id_ = own or (ids[position] if position < len(ids) else "")
+        state = state_of(fields.get("SageMakerOutput", value), Replies(reader.request_of(id_)))
+        return own, None if value is _TORN else state
 
     for value in _values(file):
-        calls.append(read(value))
+        calls.append(read(value, len(calls)))
         listed = value.get("predictions") if isinstance(value, dict) else value
-        pieces += map(read, listed) if isinstance(listed, list) else calls[-1:]
+        if isinstance(listed, list):
+            pieces += [read(each, position) for position, each in enumerate(listed, len(pieces))]
+        else:
+            pieces.append(calls[-1])
     results = pieces if len(calls) < len(pieces) == len(ids) else calls
     for position, (own, state) in enumerate(results):
         if state is not None:

@@ -11,38 +11,34 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pytest_batchgpu.batch.models import JobModels
 from pytest_batchgpu.engines.base import Engine
-from pytest_batchgpu.engines.http.responses import error_reply
-from pytest_batchgpu.engines.http.stream import error_message
-from pytest_batchgpu.engines.protocol import Body, Reply
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.files.nested import MAX_DEPTH, TooDeep, parse_json
-from pytest_batchgpu.routes.answers import failed_finish
-from pytest_batchgpu.routes.reading import Reading
-from pytest_batchgpu.routes.table import read_bytes, route_at
-from pytest_batchgpu.settings.secrets import Redactor
+from pytest_batchgpu.routes.answer import Answer
+from pytest_batchgpu.routes.exchange import Reply, Request, error_reply
+from pytest_batchgpu.routes.table import route_at
+from pytest_batchgpu.settings.secrets import HOW_TO_GIVE_A_KEY, Redactor
 
-_UNAUTHORIZED = {401, 403}
+RATE_LIMITED = 429
+_UNAUTHORIZED = 401
+_FORBIDDEN = 403
 _TOO_LARGE = 413
 _REJECTIONS = {400, _TOO_LARGE, 422}
 """HTTP statuses for a request that the server has read, and finds wrong."""
 _BURST = 3
-_POLL_S, _LONGEST_PAUSE_S, _LONGEST_WAIT_S = 0.02, 1.0, 5.0
+_ALWAYS = 10
+"""After so many replies from another model, and none from the job's, waiting is of no use."""
+_POLL_S = 0.02
+_LONGEST_PAUSE_S = 1.0
+_LONGEST_WAIT_S = 5.0
 
 
 class Call(NamedTuple):
-    path: str
-    body: Body
+    request: Request
     reply: Reply
-    found: Reading
+    answer: Answer
     ended_at: float
-
-    @property
-    def was_answered(self) -> bool:
-        """Whether the model wrote something, though that may be no answer."""
-        has_content = self.found.choices or self.found.numbers or self.found.fault is None
-        failed = any(failed_finish(choice.finish_reason) for choice in self.found.choices)
-        return self.reply.status == 200 and bool(has_content) and not failed
 
 
 @dataclass
@@ -52,93 +48,138 @@ class _Kind:
         default_factory=lambda: defaultdict(lambda: deque(maxlen=100))
     )
     """When the latest ones came, by HTTP status."""
-    last_good: Call | None = None
+    last_good: Request | None = None
     up_at: float = 0.0
     """When the latest request that succeeded was sent."""
+    probed_at: float = 0.0
+    """When the latest probe that succeeded was sent."""
     down_at: float = 0.0
     """When a probe last failed."""
+    relented_at: float = 0.0
+    """When a record that had got a 429 last got past that."""
     probing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Caller:
-    def __init__(self, engine: Engine, redact: Redactor, stopping: asyncio.Event) -> None:
-        self._engine, self._redact, self._stopping = engine, redact, stopping
+    def __init__(
+        self, engine: Engine, models: JobModels, redact: Redactor, stopping: asyncio.Event
+    ) -> None:
+        self._engine = engine
+        self._models = models
+        self._redact = redact
+        self._stopping = stopping
         self._kinds: defaultdict[tuple[str, str], _Kind] = defaultdict(_Kind)
         self.last_fault = ""
         self.outage: str | None = None
         """The fault of the latest probe, until a request succeeds again."""
 
-    async def send(self, path: str, body: Body) -> Call:
-        kind, sent_at = self._kind_of(path, body), time.monotonic()
+    async def send(self, request: Request, *, after_a_429: bool = False) -> Call:
+        kind = self._kind_of(request)
+        sent_at = time.monotonic()
         kind.in_flight += 1
         try:
-            reply = _reject_if_too_deep(await self._engine.relay(path, body))
+            reply = _reject_if_too_deep(await self._engine.send(request))
         finally:
             kind.in_flight -= 1
-        call = Call(path, body, reply, _read(reply, path, body), time.monotonic())
-        if call.found.fault is None:
-            kind.last_good, kind.up_at, self.outage = call, max(kind.up_at, sent_at), None
+        answer = self._models.read(request, reply)
+        call = Call(request, reply, answer, time.monotonic())
+        if after_a_429 and reply.status != RATE_LIMITED:
+            kind.relented_at = call.ended_at
+        if answer.fault is None:
+            kind.last_good = request
+            kind.up_at = max(kind.up_at, sent_at)
+            self.outage = None
             return call
         kind.failures[reply.status].append(call.ended_at)
-        self.last_fault = call.found.fault = self._redact(call.found.fault)
-        if reply.status in _UNAUTHORIZED:
-            raise EngineError(
-                f"The server refused the key ({self.last_fault}). Export a valid one."
-            )
+        self.last_fault = answer.fault = self._redact(answer.fault)
+        if reply.status == _UNAUTHORIZED:
+            raise EngineError(f"The server refused the key: {answer.fault}.")
         return call
 
     def was_a_burst(self, failed: Call, own: int) -> bool:
         """Whether other requests lately failed as this did. ``own`` failures were its record's."""
-        recent = self._kind_of(failed.path, failed.body).failures[failed.reply.status]
+        recent = self._kind_of(failed.request).failures[failed.reply.status]
         return sum(at > failed.ended_at - _LONGEST_WAIT_S for at in recent) - own >= _BURST
 
     async def server_was_down(self, failed: Call) -> bool:
         """Wait for a witness after a failure. Return whether a probe failed before one came."""
-        kind, pause_s = self._kind_of(failed.path, failed.body), _POLL_S
+        kind = self._kind_of(failed.request)
+        pause_s = _POLL_S
         async with kind.probing:
             while kind.up_at < failed.ended_at and not self._stopping.is_set():
-                now = time.monotonic()
-                if kind.in_flight and now - failed.ended_at < _LONGEST_WAIT_S:
+                if kind.in_flight and time.monotonic() - failed.ended_at < _LONGEST_WAIT_S:
                     await asyncio.sleep(_POLL_S)
-                elif (probe := await self._failed_probe(kind, failed)) is None:
-                    kind.up_at = max(kind.up_at, now)
-                else:
-                    kind.down_at, self.outage = time.monotonic(), probe.found.fault
+                elif probe := await self._probe(kind, failed):
+                    self._stop_if_it_cannot_mend(kind, probe)
+                    self.outage = probe.answer.fault
                     pause_s = min(_LONGEST_PAUSE_S, 2 * pause_s)
                     await self.pause(max(pause_s, probe.reply.retry_after_s or 0))
         return kind.up_at < failed.ended_at or kind.down_at > failed.ended_at
+
+    async def others_were_limited(self, limited: Call, since: float) -> bool:
+        """Whether requests that the server can answer have got a 429 too, since that time.
+
+        Other records' answers are no witness here: under a rate limit, some always get through.
+        """
+        kind = self._kind_of(limited.request)
+        async with kind.probing:
+            if max(kind.relented_at, kind.down_at) < since and kind.probed_at < limited.ended_at:
+                await self._probe(kind, limited)
+        return max(kind.relented_at, kind.down_at) >= since
 
     async def pause(self, seconds: float) -> None:
         """Sleep, but no longer than until the job is stopping."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._stopping.wait(), seconds)
 
+    async def _probe(self, kind: _Kind, failed: Call) -> Call | None:
+        """Find out whether the server works. If it does not, return the probe that shows that."""
+        sent_at = time.monotonic()
+        if probe := await self._failed_probe(kind, failed):
+            kind.down_at = time.monotonic()
+        else:
+            kind.probed_at = sent_at
+            kind.up_at = max(kind.up_at, sent_at)
+        return probe
+
     async def _failed_probe(self, kind: _Kind, failed: Call) -> Call | None:
         """Repeat a request that once succeeded, or else send the least that a server answers."""
-        if good := kind.last_good:
-            probe = await self.send(good.path, good.body)
+        if kind.last_good:
+            probe = await self.send(kind.last_good)
             # Under sampling, an answer that was once valid need not be so again.
-            return None if probe.found.fault is None or _is_chance(probe) else probe
-        route = route_at(failed.path)
-        model = {"model": failed.body["model"]} if "model" in failed.body else {}
-        probe = await self.send(failed.path, route.tiny_request | model if route else failed.body)
-        is_ours = probe.reply.status == _TOO_LARGE  # A tiny request is not, so its reply was.
-        tells_them_apart = is_ours or not route or probe.found.fault != failed.found.fault
-        if probe.was_answered or (probe.reply.status in _REJECTIONS and tells_them_apart):
+            return None if probe.answer.fault is None or _is_chance(probe.answer) else probe
+        path, body = failed.request.path, failed.request.body
+        route = route_at(path)
+        model = {"model": body["model"]} if "model" in body else {}
+        probe = await self.send(Request(path, route.tiny_request | model if route else body))
+        # A tiny request cannot be too large, so this 413 is our own limit on replies.
+        is_ours = probe.reply.status == _TOO_LARGE
+        tells_them_apart = is_ours or not route or probe.answer.fault != failed.answer.fault
+        if probe.answer.model_ran or (probe.reply.status in _REJECTIONS and tells_them_apart):
             return None
+        if probe.reply.status == RATE_LIMITED:  # Each model can have a limit of its own.
+            return probe
         # A server that has never taken this kind, and takes another, simply lacks this one.
         for other in self._kinds.values():
-            if good := other.last_good:
-                works = (await self.send(good.path, good.body)).found.fault is None
+            if other.last_good:
+                works = (await self.send(other.last_good)).answer.fault is None
                 return None if works else probe
         return probe
 
-    def _kind_of(self, path: str, body: Body) -> _Kind:
-        return self._kinds[path, str(body.get("model"))]
+    def _stop_if_it_cannot_mend(self, kind: _Kind, probe: Call) -> None:
+        fault = probe.answer.fault
+        if probe.reply.status == _FORBIDDEN:
+            raise EngineError(f"The server refused the key ({fault}). {HOW_TO_GIVE_A_KEY}.")
+        is_another = probe.answer.model and not self._models.has_answered(probe.request.body)
+        if is_another and len(kind.failures[200]) >= _ALWAYS:
+            raise EngineError(f"No reply is from the job's model: {fault}.")
+
+    def _kind_of(self, request: Request) -> _Kind:
+        return self._kinds[request.path, str(request.body.get("model"))]
 
 
-def _is_chance(probe: Call) -> bool:
-    return probe.was_answered and any(choice.text.strip() for choice in probe.found.choices)
+def _is_chance(answer: Answer) -> bool:
+    return answer.model_ran and any(choice.text.strip() for choice in answer.choices)
 
 
 def _reject_if_too_deep(reply: Reply) -> Reply:
@@ -149,14 +190,5 @@ def _reject_if_too_deep(reply: Reply) -> Reply:
         except TooDeep as error:
             return error_reply(_TOO_LARGE, f"the response is {error}")
         except ValueError:
-            pass  # _read reports invalid JSON.
+            pass  # The reader reports invalid JSON.
     return reply
-
-
-def _read(reply: Reply, path: str, body: Body) -> Reading:
-    if reply.status != 200:
-        status = f"HTTP {reply.status}: " if reply.status else ""
-        return Reading(fault=status + error_message(reply.body))
-    found = read_bytes(route_at(path), body, reply.body)
-    found.fault = found.fault and f"{found.fault}: {error_message(reply.body)}"
-    return found

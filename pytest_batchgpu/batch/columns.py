@@ -2,15 +2,16 @@
 
 from typing import Any
 
-import msgspec
-
-from pytest_batchgpu.batch.journal import SavedResult
-from pytest_batchgpu.batch.sources import Request
+from pytest_batchgpu.batch.input import Entry
+from pytest_batchgpu.batch.results import SavedResult
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.cells import Fields
 from pytest_batchgpu.files.row import Row
-from pytest_batchgpu.routes.answers import field_names, fields_in, text_of
-from pytest_batchgpu.routes.reading import Choice, Reading
-from pytest_batchgpu.routes.table import read_bytes, route_at
+from pytest_batchgpu.routes.answer import Answer, text_of
+from pytest_batchgpu.routes.constraints import field_names, fields_in
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.reader import decode_saved
+from pytest_batchgpu.routes.table import route_at
 from pytest_batchgpu.text import one_line
 
 ADDED = ("output", "finish_reason", "prompt_tokens", "output_tokens", "error")
@@ -24,9 +25,9 @@ class Columns:
         self._taken = set(ADDED)
         """In lower case: a spreadsheet or a database may not tell the cases apart."""
 
-    def check(self, row: Row, request: Request) -> None:
+    def check(self, row: Row, request: Body) -> None:
         """Refuse a row with a column that the job would overwrite."""
-        names = field_names(request.body)
+        names = field_names(request)
         if self._given >= row.fields.keys() and self._parsed.keys() >= set(names):
             return
         self._given.update(row.fields)
@@ -40,16 +41,27 @@ class Columns:
                     " Rename it in the input, or leave it out."
                 )
 
-    def joined(self, row: Row, request: Request, result: SavedResult) -> dict[str, Any]:
-        reply, route = bytes(result.response.body), route_at(request.path)
-        found = read_bytes(route, {}, reply) if result.response.status_code == 200 else Reading()
-        first = found.choices[0] if found.choices else Choice()
-        output, parsed = None, {}
-        if not result.error:
-            output = _output(found) if route else msgspec.json.format(reply, indent=-1).decode()
-            parsed = fields_in(request.body, first)
-        error = result.error and result.error["message"]
-        added = output, first.finish_reason, found.prompt_tokens, found.output_tokens, error
+    def joined(self, row: Row, entry: Entry, result: SavedResult) -> Fields:
+        answer = Answer()
+        if result.response.status_code == 200:
+            answer = decode_saved(entry.request, result.reply)
+        if result.error:
+            return self._with_added(row, None, answer, result.error["message"], {})
+        if route_at(entry.path) is None:
+            return self._with_added(row, result.reply.body.decode(), answer, None, {})
+        parsed: Fields = {}
+        if answer.choices and not answer.choices[0].tool_calls:
+            parsed = fields_in(entry.body, answer.choices[0].text)
+        return self._with_added(row, _output(answer), answer, None, parsed)
+
+    def failed(self, row: Row, error: str) -> Fields:
+        return self._with_added(row, None, Answer(), error, {})
+
+    def _with_added(
+        self, row: Row, output: object, answer: Answer, error: str | None, parsed: Fields
+    ) -> Fields:
+        finish_reason = answer.choices[0].finish_reason if answer.choices else None
+        added = output, finish_reason, answer.prompt_tokens, answer.output_tokens, error
         return {
             **row.fields,
             **dict(zip(ADDED, added, strict=True)),
@@ -62,10 +74,10 @@ class Columns:
         return name
 
 
-def _output(found: Reading) -> object:
+def _output(answer: Answer) -> object:
     """Return the text, vector or score, or a list of them if there are several."""
-    answers: list[Any] = list(map(text_of, found.choices))
-    if numbers := found.numbers:
+    answers: list[Any] = list(map(text_of, answer.choices))
+    if numbers := answer.numbers:
         answers = (numbers.rows[:, 0] if numbers.kind == "scores" else numbers.rows).tolist()
         if numbers.ranking:
             return [{"index": n, "score": s} for n, s in zip(numbers.ranking, answers, strict=True)]

@@ -2,7 +2,8 @@
 
 There is no separate checkpoint, so a crash cannot leave one that disagrees with the results.
 Each row's ``id`` is ``<tag>_<digest>_<position>``. The tag says how the requests were made, and
-the digest is that of the input, as far as it went when the row was written.
+the digest is that of the input, as far as it went when the row was written. An input row of which
+no request can be made has the ``id`` ``<tag>_rejected_<number of the row>``.
 """
 
 import contextlib
@@ -10,40 +11,40 @@ import functools
 import os
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
-
-from pytest_batchgpu.batch.input import BatchInput
-from pytest_batchgpu.batch.sources import Request
+from pytest_batchgpu.batch.input import BatchInput, Entry
+from pytest_batchgpu.batch.results import (
+    ROW_START,
+    SavedResult,
+    decode_result,
+    rejection_line,
+    result_line,
+)
 from pytest_batchgpu.batch.totals import Totals
-from pytest_batchgpu.engines.protocol import Reply
 from pytest_batchgpu.errors import InputError, SaveError, saving
 from pytest_batchgpu.files.appending import open_locked, sync_folder, write_all
 from pytest_batchgpu.files.atomic import replacing
 from pytest_batchgpu.files.lines import MAX_LINE
 from pytest_batchgpu.files.nested import parse_json
+from pytest_batchgpu.routes.answer import Answer
+from pytest_batchgpu.routes.exchange import Reply, Request
+from pytest_batchgpu.routes.reader import decode_saved, read
 
-_ROW_START = b'{"id":"batchgpu'
 _ID = re.compile(r"(batchgpu\d)_([0-9a-f]{16})_(\d+)")
+_REJECTION = re.compile(rb'\{"id":"batchgpu\d_rejected_')
 TODO, DONE, FAILED = range(3)
 
 
-class _Response(msgspec.Struct, gc=False):
-    status_code: int
-    body: msgspec.Raw
+class Origin(NamedTuple):
+    """Where a saved answer is from. Either may be unknown."""
 
-
-class SavedResult(msgspec.Struct, gc=False):
-    id: str
-    custom_id: str
-    response: _Response
-    error: Any
-
-
-decode_result = msgspec.json.Decoder(SavedResult).decode
+    asked: str | None
+    """The model that the job asked."""
+    named: str | None
+    """The model that the reply named."""
 
 
 def tag_in(path: Path) -> str | None:
@@ -55,7 +56,7 @@ def tag_in(path: Path) -> str | None:
 
 
 class Journal:
-    def __init__(self, path: Path, batch: BatchInput, *, retry_failed: bool = False) -> None:
+    def __init__(self, path: Path, batch: BatchInput) -> None:
         self._name = path
         self._path = path.resolve()
         self._batch = batch
@@ -64,8 +65,6 @@ class Journal:
         self._size = 0
         self.latest: int | None = None
         """The position of the latest answer."""
-        self.dropped = 0
-        """How many torn or damaged lines were removed on opening."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = open_locked(self._path)
@@ -74,62 +73,80 @@ class Journal:
                 f"Cannot write to {path}: {error.strerror}. Pass another --output."
             ) from None
         try:
-            self._recover(retry_failed)
+            self.dropped = self._recover()
+            """How many torn or damaged lines were removed on opening."""
         except BaseException:
             os.close(self._file)
             raise
 
     @property
     def left(self) -> int:
-        return len(self.states) - self.totals.done - self.totals.failed
+        return self.row_count - self.totals.done - self.totals.failed
 
-    def write(self, request: Request, reply: Reply, error: str | None) -> None:
+    @property
+    def row_count(self) -> int:
+        return self._batch.row_count
+
+    @property
+    def is_new(self) -> bool:
+        return self.left == len(self.states)
+
+    def write(self, entry: Entry, reply: Reply, answer: Answer, model: str) -> None:
         """Append a result. It survives a kill at once, and a power cut after ``sync``."""
-        name = f"{self._batch.source.tag}_{self._batch.digest}_{request.position}"
-        try:
-            body: object = msgspec.Raw(msgspec.json.format(reply.body, indent=-1))
-            reply.body.decode()
-        except (ValueError, RecursionError):
-            body = None
-        row = {
-            "id": name,
-            "custom_id": request.id,
-            "response": {"status_code": reply.status, "request_id": name, "body": body},
-            "error": None if error is None else {"code": f"http_{reply.status}", "message": error},
-        }
-        line = msgspec.json.encode(row) + b"\n"
-        try:
-            write_all(self._file, line)
-        except OSError as failure:
-            with contextlib.suppress(OSError):  # If this fails too, the next start drops the tail.
-                os.ftruncate(self._file, self._size)
-            raise SaveError.of(failure, self._name) from None
-        self._keep(request.position, len(line), failed=error is not None)
-        self.totals.add(reply.status, reply.body, failed=error is not None)
+        name = f"{self._batch.source.tag}_{self._batch.digest}_{entry.position}"
+        line = result_line(name, entry.id, reply, answer.fault, model)
+        self._append(line)
+        self._keep(entry.position, len(line), failed=answer.fault is not None)
+        self.totals.add(reply.status, answer, failed=answer.fault is not None)
 
-    def in_input_order(self) -> Iterator[bytes]:
-        """Yield each record's line. All must have one."""
-        with self._path.open("rb") as file:
-            for offset in self._offsets:
-                file.seek(offset)
-                yield file.readline()
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Callable[[int], SavedResult | None]]:
+        """Give a function that returns the result at a position, if there is one."""
+        with self._path.open("rb", buffering=0) as file:
 
-    def withdraw(self, after: list[int | None], to: Path) -> list[str]:
-        """Move rows to another file, so that they are done again. Return their ids.
+            def result_at(position: int) -> SavedResult | None:
+                if self.states[position] == TODO:
+                    return None
+                line = os.pread(file.fileno(), self._lengths[position], self._offsets[position])
+                return decode_result(line)
 
-        They are those since the earliest of the answers whose positions are in ``after``.
-        """
+            yield result_at
+
+    def failures(self) -> set[int]:
+        return {position for position, state in enumerate(self.states) if state == FAILED}
+
+    def older_non_answers(self) -> set[int]:
+        """Return the positions of rows that a version before 0.3 wrongly saved as done."""
+        if not any(origin.asked is None for origin in self.origins):
+            return set()
+        found = set()
+        with self.reading() as result_at:
+            for entry in self._batch:
+                result = result_at(entry.position)
+                is_older = result and not (result.error or result.model)
+                if result and is_older and read(entry.request, result.reply).fault:
+                    found.add(entry.position)
+        return found
+
+    def saved_since(self, after: Collection[int | None]) -> set[int]:
+        """Return the positions of the rows since the earliest of the answers in ``after``."""
         starts = [self._end_of(each) for each in after if each is None or self._is_done(each)]
-        start, ids = min(starts, default=0), []
-        if start < self._size:
+        start = min(starts, default=0)
+        saved = (position for position, state in enumerate(self.states) if state != TODO)
+        return {position for position in saved if self._offsets[position] >= start}
+
+    def withdraw(self, positions: Collection[int], to: Path | None = None) -> list[str]:
+        """Remove rows so that they are done again, and keep them in ``to``. Return their ids."""
+        ids = []
+        if positions and to:
             with self._path.open("rb") as file, replacing(to) as moved:
-                file.seek(start)
-                for line in file:
-                    ids.append(decode_result(line).custom_id)
-                    moved.write(line)
+                for offset in sorted(self._offsets[position] for position in positions):
+                    file.seek(offset)
+                    moved.write(line := file.readline())
+                    ids.append(str(decode_result(line).custom_id))
+        if positions:
             with saving(self._name):
-                os.ftruncate(self._file, start)
-                self._recover(retry_failed=False)
+                self._recover(without=positions)
             self.sync()
         return ids
 
@@ -157,30 +174,64 @@ class Journal:
         self._size += length
         self.latest = self.latest if failed else position
 
-    def _recover(self, retry_failed: bool) -> None:
-        self.states, self.totals, self.latest = bytearray(len(self._batch)), Totals(), None
-        unwanted: dict[int, bytes] = {}
-        self._size = last_kept = retried = 0
+    def _append(self, line: bytes) -> None:
+        try:
+            write_all(self._file, line)
+        except OSError as failure:
+            with contextlib.suppress(OSError):  # If this fails too, the next start drops the tail.
+                os.ftruncate(self._file, self._size)
+            raise SaveError.of(failure, self._name) from None
+
+    def _recover(self, without: Collection[int] = ()) -> int:
+        """Read the file, and remove what is not wanted. Return how many lines were damaged."""
+        self.states = bytearray(len(self._batch))
+        self.totals = Totals(failed=len(self._batch.rejected))
+        self.origins: set[Origin] = set()
+        self.latest = None
+        self._size = last_kept = 0
+        rejections = dict.fromkeys(self._rejections())
+        unwanted: set[int] = set()
+        damaged: list[bytes] = []
         for number, line in enumerate(self._lines()):
-            row = self._parse(line, number)
-            position = self._batch.positions[row.custom_id] if row else 0
-            if row is None or self.states[position] != TODO:
-                unwanted[number] = line[:64] + line[-1:]
-            elif row.error and retry_failed:
-                unwanted[number] = _ROW_START
-                retried += 1
+            size = self._size
+            if line in rejections:
+                del rejections[line]
+                self._size += len(line)
+            elif not _REJECTION.match(line):
+                row = self._parse(line, number)
+                position = self._batch.positions[str(row.custom_id)] if row else 0
+                if row is None or self.states[position] != TODO:
+                    damaged.append(line[:64] + line[-1:])
+                elif position not in without:
+                    self._restore(position, row, len(line))
+            if self._size == size:
+                unwanted.add(number)
             else:
-                self._keep(position, len(line), failed=bool(row.error))
-                self.totals.add(row.response.status_code, row.response.body, failed=bool(row.error))
                 last_kept = number + 1
-        if not self._size and not all(map(_could_be_ours, unwanted.values())):
+        if not self._size and not all(map(_could_be_ours, damaged)):
             raise self._not_ours(0)
-        self.dropped = len(unwanted) - retried
         if any(number < last_kept for number in unwanted):
             self._rewrite(without=unwanted)
         elif unwanted:
             os.ftruncate(self._file, self._size)
+        for line in rejections:
+            self._append(line)
+            self._size += len(line)
         sync_folder(self._path.parent)
+        return len(damaged)
+
+    def _rejections(self) -> Iterator[bytes]:
+        """Yield the lines for the input's bad rows. They follow from the input at every start."""
+        for number, (id_, reason) in self._batch.rejected.items():
+            yield rejection_line(f"{self._batch.source.tag}_rejected_{number}", id_, reason)
+
+    def _restore(self, position: int, row: SavedResult, length: int) -> None:
+        request = Request("", {"max_tokens": self._batch.token_limits[position]})
+        answer = decode_saved(request, row.reply)
+        self._keep(position, length, failed=bool(row.error))
+        self.totals.add(row.response.status_code, answer, failed=bool(row.error))
+        if not row.error:
+            self.origins.add(Origin(row.model or None, answer.model))
 
     def _parse(self, line: bytes, number: int) -> SavedResult | None:
         """Return the line's result, or None if a crash tore it. Another program's line raises."""
@@ -192,7 +243,7 @@ class Journal:
             return None
         if not (id_ := _ID.fullmatch(row.id)):
             raise self._not_ours(number)
-        source, position = self._batch.source, self._batch.positions.get(row.custom_id, -1)
+        source, position = self._batch.source, self._batch.positions.get(row.custom_id or "", -1)
         if id_[1] != source.tag or not int(id_[3]) == position < self._length_at(id_[2]):
             raise InputError(
                 f"The input changed, or the settings that make its requests: {self._path} holds"
@@ -214,7 +265,7 @@ class Journal:
                     raise self._not_ours(number)
                 yield line
 
-    def _rewrite(self, without: dict[int, bytes]) -> None:
+    def _rewrite(self, without: Collection[int]) -> None:
         draft = self._path.with_name(f".{self._path.name}.draft")
         replacement = open_locked(draft)  # Locked before it takes the name.
         try:
@@ -236,7 +287,7 @@ class Journal:
 def _could_be_ours(damaged: bytes) -> bool:
     text = damaged.strip(b"\0\r\n ")
     cut_short = text.startswith(b"{") and not damaged.endswith(b"\n")
-    return cut_short or text.startswith(_ROW_START) or _ROW_START.startswith(text)
+    return cut_short or text.startswith(ROW_START) or ROW_START.startswith(text)
 
 
 def _is_json(line: bytes) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pytest_batchgpu.batch.journal import tag_in
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.folders import is_hidden
 from pytest_batchgpu.files.places import is_url, same_file
 from pytest_batchgpu.files.rows import suffix_of
 
@@ -48,6 +49,11 @@ class Layout:
             raise InputError(
                 f"{output} is the input, or not a regular file. Pass another --output."
             )
+        if source.is_dir() and _is_visible_in(source, output):
+            raise InputError(
+                f"{output} is inside the input, {source}, so the next start would read it as rows."
+                " Pass another --output."
+            )
         if not (table or is_url(output)):
             return output
         if output.exists() and output.stat().st_size and not journal.exists():
@@ -56,3 +62,9 @@ class Layout:
                 " file. It is left as it is. Pass a new --output."
             )
         return journal
+
+
+def _is_visible_in(folder: Path, path: Path) -> bool:
+    inside = f"{folder if is_url(folder) else folder.resolve()}".rstrip("/") + "/"
+    whole = str(path if is_url(path) else path.resolve())
+    return whole.startswith(inside) and not any(map(is_hidden, whole[len(inside) :].split("/")))

@@ -11,20 +11,20 @@ import msgspec
 from msgspec import structs
 
 from pytest_batchgpu.batch.columns import Columns
-from pytest_batchgpu.batch.input import BatchInput
+from pytest_batchgpu.batch.input import BatchInput, Entry
 from pytest_batchgpu.batch.journal import tag_in
 from pytest_batchgpu.batch.layout import Layout
-from pytest_batchgpu.batch.sources import Built, Lines, Request, Source, is_a_batch_file
+from pytest_batchgpu.batch.sources import Built, Lines, Source, is_a_batch_file
 from pytest_batchgpu.engines.abilities import Abilities
 from pytest_batchgpu.engines.factory import with_an_engine
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.places import place
 from pytest_batchgpu.files.row import Row
+from pytest_batchgpu.routes.requests import prompt_length
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import go_to_their_own, with_one_of
-from pytest_batchgpu.workload.prompts import prompt_length
 
 if TYPE_CHECKING:
     from pytest_batchgpu.batch.rehearsal import Rehearsal
@@ -56,6 +56,7 @@ class Order:
         """Of the prompts, if there is a rehearsal to forecast from."""
         self._abilities = Abilities(settings)
         self.batch = BatchInput(self._source(arguments, settings, is_batch), self._visit)
+        self.notes += self.batch.bad_rows.notes("Each gets an error in the output:")
         models = self.batch.models
         self.own_models: Collection[str] = models if go_to_their_own(models, settings) else ()
         self.settings = _with_a_model(settings, models, self.own_models)
@@ -69,19 +70,16 @@ class Order:
             return Lines(place(arguments.input))
         rehearsed = self.rehearsal.run.template if self.rehearsal else None
         source = Built.of(arguments.input, settings, settings.prompt.template or rehearsed)
-        if source.first and (added := source.prompter.defaults_for(source.first)):
-            self.notes.append(
-                f"As in a stage, requests get {' and '.join(added)} unless they or the settings"
-                " say otherwise."
-            )
+        self.notes += source.notes
         return source
 
-    def _visit(self, row: Row, request: Request) -> None:
-        self._abilities.check(request.path, request.body, row.where)
+    def _visit(self, row: Row, entry: Entry | None) -> None:
         if self.columns:
-            self.columns.check(row, request)
-        if self.rehearsal:
-            self.lengths.append(prompt_length(request.body))
+            self.columns.check(row, entry.body if entry else {})
+        if entry:
+            self._abilities.check(entry.path, entry.body, row.where)
+            if self.rehearsal:
+                self.lengths.append(prompt_length(entry.body))
 
 
 def _settings(arguments: argparse.Namespace, rehearsal: Rehearsal | None) -> Settings:

@@ -14,7 +14,7 @@ from pytest_batchgpu.checks.canaries import Controls
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
 from pytest_batchgpu.checks.pairs import pairing
 from pytest_batchgpu.checks.texts import Twins
-from pytest_batchgpu.engines.protocol import Body, EngineInfo
+from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import InputError, NoEvidence
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_run, read_session
@@ -22,6 +22,7 @@ from pytest_batchgpu.evidence.requests import read_requests
 from pytest_batchgpu.evidence.stage import StageEvidence, forecast_stage
 from pytest_batchgpu.forecast.model import job_model
 from pytest_batchgpu.forecast.simulation import simulate
+from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.table import route_of, without_url
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.window import Night

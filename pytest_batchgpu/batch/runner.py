@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pytest_batchgpu import units
-from pytest_batchgpu.batch.caller import Call, Caller
-from pytest_batchgpu.batch.input import BatchInput
+from pytest_batchgpu.batch.caller import RATE_LIMITED, Call, Caller
+from pytest_batchgpu.batch.input import BatchInput, Entry
 from pytest_batchgpu.batch.journal import TODO, Journal
-from pytest_batchgpu.batch.sources import Request
+from pytest_batchgpu.batch.models import JobModels
 from pytest_batchgpu.engines.base import Engine
-from pytest_batchgpu.engines.protocol import Body, Reply
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.tasks import all_to_end, first_to_end
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 SYNC_INTERVAL_S = 1.0
 MAX_BACKOFF_S = 30.0
+_429S_BEFORE_A_PROBE = 2
+_429S_TO_FAIL = 5
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,6 @@ class Policy:
     grace_s: float = 20.0
     patience_s: float = 300.0
     """How long the engine may finish nothing before the job stops."""
-    model: str | None = None
-    """The one model that gets every request. With None, each goes to the one that it names."""
 
 
 class Runner:
@@ -46,6 +46,7 @@ class Runner:
         engine: Engine,
         batch: BatchInput,
         journal: Journal,
+        models: JobModels,
         policy: Policy,
         redact: Redactor,
         stopping: asyncio.Event,
@@ -55,11 +56,12 @@ class Runner:
         self._engine = engine
         self._batch = batch
         self._journal = journal
+        self._models = models
         self._policy = policy
         self._redact = redact
         self._stopping = stopping
         self._watch = watch
-        self.caller = Caller(engine, redact, stopping)
+        self.caller = Caller(engine, models, redact, stopping)
 
     async def run(self) -> None:
         todo = (each for each in self._batch if self._journal.states[each.position] == TODO)
@@ -70,22 +72,23 @@ class Runner:
             self._sync_and_time_out(),
         )
 
-    async def _lane(self, todo: Iterator[Request]) -> None:
+    async def _lane(self, todo: Iterator[Entry]) -> None:
         watch = self._watch
         while not self._stopping.is_set():
             if watch and (canary := watch.canary_due()):
-                call = await self.caller.send(canary.path, self._addressed(canary.body))
-                watch.judge(canary, call)
-            elif request := next(todo, None):
-                await self._finish(request)
+                request = Request(canary.path, self._models.addressed(canary.body))
+                watch.judge(canary, await self.caller.send(request))
+            elif entry := next(todo, None):
+                await self._finish(entry)
             else:
                 return
 
-    async def _finish(self, request: Request) -> None:
-        body, had_a_second_chance = self._addressed(request.body), False
-        while calls := await self._attempts(request.path, body):
+    async def _finish(self, entry: Entry) -> None:
+        request = Request(entry.path, self._models.addressed(entry.body))
+        had_a_second_chance = False
+        while calls := await self._attempts(request):
             first, last = calls[0], calls[-1]
-            if last.found.fault is not None and not last.found.ran_out_of_tokens:
+            if last.answer.fault and not _is_surely_the_records(last):
                 if await self.caller.server_was_down(first):
                     continue
                 # The server may have come back before any probe.
@@ -93,37 +96,49 @@ class Runner:
                     had_a_second_chance = True
                     continue
             if self._watch:
-                self._watch.see(first, last)
-            self._save(request, last)
+                self._watch.see(first)
+            self._save(entry, last)
             return
 
-    async def _attempts(self, path: str, body: Body) -> list[Call]:
-        """Try until it is answered or is out of attempts. Return no call if the job stops."""
+    async def _attempts(self, request: Request) -> list[Call]:
+        """Try until it is answered or is out of attempts. Return no call if the job stops.
+
+        A 429 uses up no attempt. It ends them only if it keeps coming for this record alone.
+        """
         calls: list[Call] = []
+        limited: list[Call] = []
         for tries in itertools.count():
             if self._stopping.is_set():
                 break
-            call = await self.caller.send(path, body)
-            if call.reply.status != 429:
+            call = await self.caller.send(request, after_a_429=bool(limited))
+            if call.reply.status == RATE_LIMITED:
+                limited = await self._limited_alone([*limited, call])
+                if len(limited) >= _429S_TO_FAIL:
+                    return [*calls, call]
+            else:
+                limited = []
                 calls.append(call)
-            if call.found.fault is None or not _may_mend(call):
-                return calls
-            if len(calls) >= self._policy.attempts:
-                return calls
+                if not _is_retryable(call) or len(calls) >= self._policy.attempts:
+                    return calls
             backoff = min(MAX_BACKOFF_S, self._policy.backoff_s * 2 ** min(tries, 20))
             await self.caller.pause(
                 max(call.reply.retry_after_s or 0, backoff * random.uniform(0.5, 1))
             )
         return []
 
-    def _save(self, request: Request, call: Call) -> None:
-        reply = call.reply
-        if call.found.fault is not None:
-            reply = Reply(reply.status, self._redact(reply.body.decode(errors="replace")).encode())
-        self._journal.write(request, reply, call.found.fault)
+    async def _limited_alone(self, limited: list[Call]) -> list[Call]:
+        """Of a record's 429s in a row, return the latest during which no other was limited."""
+        if len(limited) <= _429S_BEFORE_A_PROBE:
+            return limited
+        if await self.caller.others_were_limited(limited[-1], since=limited[0].ended_at):
+            return limited[-1:]
+        return limited
 
-    def _addressed(self, body: Body) -> Body:
-        return body | {"model": self._policy.model} if self._policy.model else body
+    def _save(self, entry: Entry, call: Call) -> None:
+        reply = call.reply
+        if call.answer.fault is not None:
+            reply = Reply(reply.status, self._redact.json(reply.body))
+        self._journal.write(entry, reply, call.answer, self._models.asked_in(entry.body))
 
     async def _grace(self) -> None:
         await self._stopping.wait()
@@ -148,7 +163,14 @@ class Runner:
                 )
 
 
-def _may_mend(call: Call) -> bool:
-    status = call.reply.status
-    is_passing = status in (0, 200, 404, 408, 409, 425, 429) or status >= 500
-    return is_passing and not call.found.ran_out_of_tokens
+def _is_retryable(call: Call) -> bool:
+    return bool(call.answer.fault) and call.reply.retryable and not _ran_out_of_tokens(call)
+
+
+def _is_surely_the_records(failed: Call) -> bool:
+    """Whether a failure needs no witness. A 429 that is final has had its probes."""
+    return _ran_out_of_tokens(failed) or failed.reply.status == RATE_LIMITED
+
+
+def _ran_out_of_tokens(call: Call) -> bool:
+    return call.answer.model_ran and call.answer.is_cut_off

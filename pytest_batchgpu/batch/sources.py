@@ -1,27 +1,26 @@
 """Turns a job's input into requests: as an OpenAI Batch file has them, or as a stage would."""
 
-import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import msgspec
-from msgspec import structs
 
-from pytest_batchgpu.engines.protocol import Body
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.row import Row, as_id
 from pytest_batchgpu.files.rows import read_rows
+from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.table import route_at, route_of, without_url
-from pytest_batchgpu.settings.schema import Data, Settings
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.workload.bad_rows import BadRow, RowError
+from pytest_batchgpu.workload.dataset import FIRST_ROWS, Dataset
 from pytest_batchgpu.workload.prompting import first_gold_in, make_prompter, template_of
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.record import Record
-from pytest_batchgpu.workload.sources import gold_field, read_records
-from pytest_batchgpu.workload.template import check_template
 
 _FORMAT = (
     "In OpenAI Batch format, a request needs a custom_id and a body:"
@@ -29,8 +28,8 @@ _FORMAT = (
 )
 
 
-class Request(NamedTuple):
-    position: int
+class Sendable(NamedTuple):
+    row: Row
     id: str
     path: str
     body: Body
@@ -43,13 +42,18 @@ class Lines:
     tag: ClassVar[str] = "batchgpu1"
     name: Path
 
-    def __iter__(self) -> Iterator[tuple[Row, Request]]:
-        for position, row in enumerate(self._rows()):
+    @property
+    def files(self) -> list[Path]:
+        return [self.name]
+
+    def __iter__(self) -> Iterator[Sendable | BadRow]:
+        for row in self._rows():
             id_ = as_id(row.get("custom_id"))
             body = row.nested("body")
             if id_ is None or not isinstance(body, dict):
-                raise InputError(f"{row.where}: this is not a request. {_FORMAT}")
-            yield row, Request(position, id_, _path_in(row, body), body)
+                yield BadRow(row, id_, f"this is not a request. {_FORMAT}")
+            else:
+                yield _as_it_is(row, id_, body)
 
     def _rows(self) -> Iterator[Row]:
         try:
@@ -64,59 +68,86 @@ class Built:
 
     tag: ClassVar[str] = "batchgpu2"
     name: str
-    data: Data
+    dataset: Dataset
     prompter: Prompter
     first: Record | None
 
     @classmethod
     def of(cls, name: str, settings: Settings, template: str | None = None) -> "Built":
         """Without a ``template``, take the one that a stage would choose."""
-        data = structs.replace(settings.data, answer_field="")
-        first = next(read_records(name, data, any_route=True), None)
-        if first is None or first.body is not None:
+        dataset = Dataset(name, settings.data, is_input=True, any_route=True)
+        first = dataset.first()
+        has_columns = first is not None and first.body is None
+        if not has_columns:
             template = "{question}"
-        else:
-            # A default dataset that no window pairs with this input says nothing about it.
-            has_one = settings.dataset != Settings().dataset or settings.window is not None
-            dataset = settings.dataset if has_one else name
-            gold = functools.partial(first_gold_in, dataset, settings.data)
-            template = template or template_of(settings, gold)
-            check_template(template, first, gold_field(first, settings.data))
-        prompter = replace(make_prompter(settings, template), keeps_model=True)
-        return cls(name, data, prompter, first if first and first.question else None)
+        # A default dataset that no window pairs with this input says nothing about it.
+        has_one = settings.dataset != Settings().dataset or settings.window is not None
+        gold = functools.partial(
+            first_gold_in, settings.dataset if has_one else name, settings.data
+        )
+        prompter = make_prompter(settings, template or template_of(settings, gold))
+        if first and has_columns:
+            prompter.template.check(first, settings.data.prompt_field)
+        prompter = replace(prompter, keeps_model=True)
+        return cls(name, dataset, prompter, first if first and first.question else None)
 
-    def __iter__(self) -> Iterator[tuple[Row, Request]]:
-        records = read_records(self.name, self.data, unique=False, any_route=True)
-        for position, record in enumerate(records):
-            row = Row(record.where, record.fields)
-            if record.ready_made and row.get("url") and not route_at(row.get("url")):
-                body = row.nested("body")  # No stage can rehearse this route.
-                yield row, Request(position, record.id, _path_in(row, body), body)
-            else:
-                body = self.prompter.body(record)
-                yield row, Request(position, record.id, route_of(body).path, without_url(body))
+    @property
+    def files(self) -> list[Path]:
+        return self.dataset.source.files
+
+    @property
+    def notes(self) -> list[str]:
+        """Say which files are read, and how their requests are made."""
+        notes = list(self.dataset.source.notes)
+        if self.first:
+            notes += self.prompter.describe(self.first)
+            if added := self.prompter.defaults_for(self.first):
+                notes.append(
+                    f"As in a stage, requests get {' and '.join(added)} unless they or the settings"
+                    " say otherwise."
+                )
+        return notes
+
+    def __iter__(self) -> Iterator[Sendable | BadRow]:
+        for item in self.dataset:
+            yield item if isinstance(item, BadRow) else self._request_of(item)
+
+    def _request_of(self, record: Record) -> Sendable | BadRow:
+        row = record.row
+        if record.roles.is_batch and row.get("url") and not route_at(row.get("url")):
+            return _as_it_is(row, record.id, row.nested("body"))  # No stage can rehearse it.
+        try:
+            body = self.prompter.body(record)
+        except RowError as error:
+            return BadRow(row, record.id, error.reason)
+        return Sendable(row, record.id, route_of(body).path, without_url(body))
 
 
 Source = Lines | Built
 
 
 def is_a_batch_file(path: Path) -> bool:
-    """Whether its first row has a ``body``. An empty file counts as one."""
+    """Whether one of its first rows has a request's ``body``. An empty file counts as one."""
     if not path.is_file():
         return False
-    with contextlib.suppress(NoHeader):
-        for row in read_rows(path, ["custom_id"]):
-            is_bare = row.fields.keys() <= {"custom_id", "method", "url"}
-            return is_bare or isinstance(row.nested("body"), dict)
+    try:
+        first = list(itertools.islice(read_rows(path, ["custom_id"]), FIRST_ROWS))
+    except NoHeader:
+        return False
+    if any(isinstance(row.nested("body"), dict) for row in first):
         return True
-    return False
+    return all(row.fields.keys() <= {"custom_id", "method", "url"} for row in first)
 
 
-def _path_in(row: Row, body: Body) -> str:
-    path = route.path if (route := route_at(row.get("url"))) else row.get("url")
-    if path and not (str(path).startswith("/v1/") and ".." not in path):
-        raise InputError(f"{row.where}: the url must be a path such as /v1/chat/completions.")
-    return path or route_of(without_url(body)).path
+def _as_it_is(row: Row, id_: str, body: Body) -> Sendable | BadRow:
+    url = row.get("url")
+    if route := route_at(url):
+        return Sendable(row, id_, route.path, body)
+    if not url:
+        return Sendable(row, id_, route_of(without_url(body)).path, body)
+    if isinstance(url, str) and url.startswith("/v1/") and ".." not in url:
+        return Sendable(row, id_, url, body)
+    return BadRow(row, id_, "the url must be a path such as /v1/chat/completions.")
 
 
 def write_batch_input(path: Path, requests: Iterable[tuple[str, Body]], model: str) -> None:

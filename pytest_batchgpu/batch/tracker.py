@@ -31,10 +31,9 @@ class Tracker:
             file.parent.mkdir(parents=True, exist_ok=True)
         self._file, self._journal, self._batch_size = file, journal, batch_size
         self._price = (window.price_per_hour or window.spot_price_per_hour) if window else None
-        has_begun = journal.left < len(journal.states)
-        before = (Status.read(file) if has_begun else None) or Status()
+        before = (None if journal.is_new else Status.read(file)) or Status()
         self.status = Status(
-            records=len(journal.states),
+            records=journal.row_count,
             began=before.began,
             held_s=before.held_s,
             worked_s=before.worked_s,

@@ -12,8 +12,8 @@ from pytest_batchgpu.checks.canaries import (
     window_sizes,
     worst_stretch,
 )
-from pytest_batchgpu.errors import EngineError, QualityLost
-from pytest_batchgpu.routes.answers import text_of
+from pytest_batchgpu.errors import QualityLost
+from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.text import one_line
 
 RECORDS_PER_CANARY = 100
@@ -25,10 +25,18 @@ _DOUBTFUL = 0.12
 
 class Watch:
     def __init__(
-        self, rehearsal: Rehearsal, journal: Journal, log: CanaryLog, figures: Rehearsed
+        self,
+        rehearsal: Rehearsal,
+        journal: Journal,
+        log: CanaryLog,
+        figures: Rehearsed,
+        redact: Redactor,
     ) -> None:
         """It counts its canaries in ``figures``."""
-        self._rehearsal, self._journal, self._log, self._figures = rehearsal, journal, log, figures
+        self._journal = journal
+        self._log = log
+        self._figures = figures
+        self._redact = redact
         self._controls: Controls | None
         self._canaries, self._controls = rehearsal.canaries() or ([], None)
         self._flags = [each.fault is not None for each in log.judged]
@@ -66,26 +74,27 @@ class Watch:
         self._sent_after.setdefault(canary.place, self._journal.latest)
         return canary
 
-    def see(self, first: Call, last: Call) -> None:
-        """Take note of a record's first and last attempts. The rehearsal made only one."""
-        self._refuse_another_model(last)
+    def see(self, first: Call) -> None:
+        """Take note of a record's first attempt. The rehearsal made only one."""
         self._figures.first_tries += 1
-        self._figures.invalid_first_tries += first.was_answered and first.found.fault is not None
+        self._figures.invalid_first_tries += first.answer.model_ran and bool(first.answer.fault)
 
     def judge(self, canary: Canary, call: Call) -> None:
         log = self._log.judged
         after = self._sent_after.pop(canary.place, log[-1].after if log else None)
-        if self._controls is None or not call.was_answered:  # An outage says nothing of quality.
+        if (
+            self._controls is None or not call.answer.model_ran
+        ):  # An outage says nothing of quality.
             return
-        self._refuse_another_model(call)
-        text = "".join(map(text_of, call.found.comparable[:1]))
-        fault = "no answer" if call.found.fault else self._controls.fault(canary.place, text)
+        text = call.answer.text
+        fault = "no answer" if call.answer.fault else self._controls.fault(canary.place, text)
         self._flags.append(fault is not None)
         self._figures.canaries += 1
         if fault is None:
             self._log.add(Judged(canary.id, after, None))
         else:
-            self._flag(Judged(canary.id, after, fault, one_line(text, 120)), self._controls)
+            shown = one_line(self._redact(text), 120)
+            self._flag(Judged(canary.id, after, fault, shown), self._controls)
 
     def _flag(self, judged: Judged, controls: Controls) -> None:
         self._figures.spoiled_canaries += 1
@@ -102,7 +111,3 @@ class Watch:
                 f" records got a spoiled answer. That of id {one_line(judged.id, 60)} is"
                 f' {judged.fault}: "{judged.text}".'
             )
-
-    def _refuse_another_model(self, call: Call) -> None:
-        if (model := call.found.model) and model not in self._rehearsal.models:
-            raise EngineError(self._rehearsal.other_model(f"an answer from {model}"))

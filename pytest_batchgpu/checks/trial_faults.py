@@ -1,7 +1,7 @@
 """What is wrong with one crash trial. The search and the resume gate both go by this."""
 
 from pytest_batchgpu import units
-from pytest_batchgpu.evidence.trials import Resume, Trial
+from pytest_batchgpu.evidence.trials import Resume, StopEvidence, Trial
 from pytest_batchgpu.text import abbreviate
 
 BUILTIN_JOB_BATCHES_REDONE = 2
@@ -38,10 +38,9 @@ def faults_of(trial: Trial, max_redone: int | None, *, first: bool = False) -> l
             "No stop landed before the job ended, so nothing was tested. Check that it sends its"
             " requests to {url}, or that {output} grows as it works, and raise job.records."
         )
-    redone = sum(stop.redone for stop in trial.stops)
     for stop in trial.stops:
         late = stop.restarted_s is not None and stop.finished >= trial.records / 2
-        if stop.had_saved and redone >= stop.finished >= _LATE * trial.records:
+        if _lost_all(stop, trial):
             faults.append(
                 f"It lost all that it had saved: {stop.finished:,} of {trial.records:,} records"
                 " were done at the kill, and it did them all again. Write to a new file, and"
@@ -60,3 +59,12 @@ def faults_of(trial: Trial, max_redone: int | None, *, first: bool = False) -> l
                 f" {max_redone:,} for one stop (job.max_redone)."
             )
     return faults
+
+
+def _lost_all(stop: StopEvidence, trial: Trial) -> bool:
+    """Whether a late kill cost the job every record, though it had saved some."""
+    if not stop.had_saved or stop.finished < _LATE * trial.records:
+        return False
+    if stop.kept is None:  # An older run, whose counts can hold one record several times.
+        return sum(each.redone for each in trial.stops) >= stop.finished
+    return stop.kept == 0

@@ -31,6 +31,8 @@ def main(arguments: argparse.Namespace) -> int:
             "No row has an answer. A column that the input already had is not taken for one."
             " If the answers are elsewhere, name their field with --answer-field."
         )
+    if found.other_models:
+        print(f"Replies name models that the input does not: {abbreviate(found.other_models)}")
     if found.cut_off:
         print(f"Cut off at the token limit: {units.count(found.cut_off, 'answer')}")
     for fault in ("missing", "duplicated", "unexpected", "failed"):

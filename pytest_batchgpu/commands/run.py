@@ -15,8 +15,9 @@ import uvloop
 
 from pytest_batchgpu import units
 from pytest_batchgpu.batch.canary_log import CanaryLog
-from pytest_batchgpu.batch.delivery import deliver
+from pytest_batchgpu.batch.delivery import Delivery
 from pytest_batchgpu.batch.journal import Journal
+from pytest_batchgpu.batch.models import FallbackCameFirst, JobModels, refuse_other_jobs
 from pytest_batchgpu.batch.order import Order
 from pytest_batchgpu.batch.runner import Policy, Runner
 from pytest_batchgpu.batch.tracker import Tracker
@@ -49,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     until = parse_until(arguments.until, datetime.now().astimezone()) if arguments.until else None
     order = Order(arguments)
     allow_connections(order.batch_size)
-    journal = Journal(order.journal_path, order.batch, retry_failed=arguments.retry_failed)
+    journal = Journal(order.journal_path, order.batch)
     job = _Job(arguments, order, journal, until)
     try:
         with contextlib.closing(journal):
@@ -74,21 +75,31 @@ class _Job:
         )
         self._status = self._tracker.status
         self._watch: Watch | None = None
-        is_new = journal.left == len(journal.states)
-        self._canaries = CanaryLog(order.layout.beside("canaries"), is_new=is_new)
+        self._canaries = CanaryLog(order.layout.beside("canaries"), is_new=journal.is_new)
 
     def run(self) -> None:
         if dropped := self._journal.dropped:
             self._say(f"Dropped {units.count(dropped, 'torn line')} from the saved progress.")
+        delivery = Delivery(self._order, self._journal)
+        delivery.check()
+        if model := self._settings.model:  # Before the load, which can take minutes.
+            models = [model, *self._order.own_models]
+            refuse_other_jobs(self._journal.origins, models, self._settings.model_aliases)
         try:
+            if self._arguments.retry_failed:
+                self._journal.withdraw(self._journal.failures())
+            if wrong := self._withdraw(self._journal.older_non_answers()):
+                self._say(f"It redoes {units.count(len(wrong), 'saved row')} with no real answer.")
             if self._canaries.in_doubt():
                 rows = units.count(len(self._withdraw_suspects()), "suspect row")
                 self._say(f"The job stopped while its quality was in doubt, so it redoes {rows}.")
             if self._journal.left:
                 self._say(*self._order.notes)
                 uvloop.run(self._run_on_an_engine())
+            else:
+                uvloop.run(self._check_a_finished_job())
             if not self._journal.left:
-                deliver(self._order, self._journal)
+                delivery.deliver()
         except BatchGpuError as error:
             self._status.state, self._status.reason = "stopped", self._redact(str(error))
             self._tracker.save()
@@ -104,7 +115,7 @@ class _Job:
         status.reason = None if is_finished else status.reason
         self._tracker.save()
         advice = "" if is_finished else " Run the same command again to resume."
-        if is_finished and status.failed:
+        if is_finished and status.failed > len(self._order.batch.rejected):
             advice = " Each failed row has its error; --retry-failed tries them again."
         self._say(*status.figures(), status.counts() + advice)
         return WORK_LEFT if not is_finished else 1 if status.failed else 0
@@ -119,10 +130,7 @@ class _Job:
                 self._stop_because("--until has passed")
                 return
             loop.call_later(seconds, self._stop_because, "--until was reached")
-        machine = GpuInfo() if self._settings.url else Nvml().info
-        refuse_an_old_driver(self._settings, machine)
-        spawn = SpawnOptions(self._order.layout.beside("engine.log"))
-        engine = build_engine(self._settings, spawn, machine)
+        engine = self._build_the_engine()
         try:
             await first_to_end(self._start(engine), self._stopped(), self._keep_the_status_fresh())
             if not self._stop.is_set():
@@ -130,12 +138,33 @@ class _Job:
         finally:
             await engine.stop()
 
+    async def _check_a_finished_job(self) -> None:
+        """Refuse to hand back another model's answers. No model is loaded for that."""
+        settings = self._settings
+        served = settings.engine_args.get("served_model_name", [])
+        aliases = served if isinstance(served, list) else [served]
+        info = EngineInfo(model=settings.model, aliases=aliases) if settings.model else None
+        if settings.url:
+            engine = self._build_the_engine()
+            with contextlib.suppress(BatchGpuError):  # The server need not be there any more.
+                info = await start_in_time(engine, settings)
+            await engine.stop()
+        if info:
+            origins = self._journal.origins
+            JobModels(self._order, info, origins).refuse_a_doubtful_name(origins)
+
+    def _build_the_engine(self) -> Engine:
+        machine = GpuInfo() if self._settings.url else Nvml().info
+        refuse_an_old_driver(self._settings, machine)
+        spawn = SpawnOptions(self._order.layout.beside("engine.log"))
+        return build_engine(self._settings, spawn, machine)
+
     async def _start(self, engine: Engine) -> None:
         own_models, rehearsal = self._order.own_models, self._order.rehearsal
         if rehearsal:  # Before the load, which can take minutes.
             rehearsal.refuse_other_models([*own_models, *filter(None, [self._settings.model])])
         try:
-            self._info = info = await start_in_time(engine, self._settings)
+            info = await start_in_time(engine, self._settings)
         except EngineError as error:
             raise EngineError(self._redact(str(error))) from None
         self._say(*info.notes)
@@ -143,58 +172,67 @@ class _Job:
             await self._begin_to_watch(rehearsal, engine, info)
         if own_models:
             refuse_unless_served(own_models, [info.model, *info.models])
-            return
-        if others := sorted(self._order.batch.models - {info.model}):
+        elif others := sorted(self._order.batch.models - {info.model}):
             self._say(f"The input names {abbreviate(others)}; every request goes to {info.model}.")
-        # Not refused: one model can have two names, and a server may add a date to its name.
-        if (earlier := self._journal.totals.model) and not earlier.startswith(info.model):
-            self._say(
-                f"The saved answers are from {earlier}, and the rest will be from {info.model}."
-            )
+        self._models = JobModels(self._order, info, self._journal.origins)
 
     async def _begin_to_watch(self, rehearsal: Rehearsal, engine: Engine, info: EngineInfo) -> None:
         from pytest_batchgpu.batch.watch import Watch  # These are slow to import.
         from pytest_batchgpu.commands.differences import differences
 
-        rehearsal.refuse_other_models([info.model, *filter(None, [self._journal.totals.model])])
+        rehearsal.refuse_other_models([info.model])
         rehearsal.refuse_another_revision(info)
         for difference in await differences(self._order, rehearsal, engine, info):
             self._say(f"Not as rehearsed: {difference}")
         self._status.rehearsed = figures = rehearsal.figures(self._order.lengths)
-        self._watch = Watch(rehearsal, self._journal, self._canaries, figures)
+        self._watch = Watch(rehearsal, self._journal, self._canaries, figures, self._redact)
         self._say(*filter(None, [self._watch.blind_spot()]))
 
     async def _work(self, engine: Engine) -> None:
-        given, order = self._arguments, self._order
-        policy = Policy(
-            order.batch_size,
-            given.attempts,
-            grace_s=given.grace,
-            patience_s=given.patience,
-            model=None if order.own_models else self._info.model,
-        )
-        runner = Runner(
-            engine, order.batch, self._journal, policy, self._redact, self._stop, self._watch
-        )
         try:
             with self._tracker.working():
-                await first_to_end(runner.run(), self._report(engine, runner))
+                await self._send_every_request(engine)
         except EngineError as error:
             self.give_up(str(error))
         except QualityLost as lost:
             self._status.suspect = ids = self._withdraw_suspects()
             self.give_up(
                 f"{lost}\n{units.count(len(ids), 'suspect row')} went to"
-                f" {order.layout.beside('suspect')}. Repair the engine; the same command then does"
-                " them again."
+                f" {self._order.layout.beside('suspect')}. Repair the engine; the same command then"
+                " does them again."
             )
 
-    def _withdraw_suspects(self) -> list[str]:
-        ids = self._journal.withdraw(
-            self._canaries.in_doubt(), self._order.layout.beside("suspect")
+    async def _send_every_request(self, engine: Engine) -> None:
+        given = self._arguments
+        batch = self._order.batch
+        policy = Policy(
+            self._order.batch_size, given.attempts, grace_s=given.grace, patience_s=given.patience
         )
+        latest = self._journal.latest
+        while True:
+            runner = Runner(
+                engine,
+                batch,
+                self._journal,
+                self._models,
+                policy,
+                self._redact,
+                self._stop,
+                self._watch,
+            )
+            try:
+                return await first_to_end(runner.run(), self._report(engine, runner))
+            except FallbackCameFirst as mistake:
+                rows = units.count(len(self._withdraw(self._journal.saved_since([latest]))), "row")
+                self._say(f"{mistake}, so the job redoes {rows}.")
+
+    def _withdraw_suspects(self) -> list[str]:
+        ids = self._withdraw(self._journal.saved_since(self._canaries.in_doubt()))
         self._canaries.settle()
         return ids
+
+    def _withdraw(self, positions: set[int]) -> list[str]:
+        return self._journal.withdraw(positions, to=self._order.layout.beside("suspect"))
 
     async def _report(self, engine: Engine, runner: Runner) -> None:
         told: set[str] = set()
@@ -211,7 +249,7 @@ class _Job:
                 self._tracker.save()
             self._say(*(news[name] for name in news if name not in told))
             told.update(news)
-            total = len(self._order.batch)
+            total = self._journal.row_count
             self._meter.show("batchgpu", total - self._journal.left, total)
             await asyncio.sleep(_TICK_S)
 

@@ -5,10 +5,12 @@ import contextlib
 
 import msgspec
 
-from pytest_batchgpu.batch.journal import decode_result
 from pytest_batchgpu.batch.layout import Layout
+from pytest_batchgpu.batch.results import decode_result
 from pytest_batchgpu.batch.status import Status
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.routes.exchange import Request
+from pytest_batchgpu.routes.reader import decode_saved
 from pytest_batchgpu.text import escape_controls
 
 
@@ -43,5 +45,6 @@ def _from_the_journal(layout: Layout) -> Status:
         for line in file:
             with contextlib.suppress(ValueError, RecursionError):
                 row = decode_result(line)
-                status.add(row.response.status_code, row.response.body, failed=bool(row.error))
+                answer = decode_saved(Request("", {}), row.reply)
+                status.add(row.response.status_code, answer, failed=bool(row.error))
     return status

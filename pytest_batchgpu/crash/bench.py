@@ -9,9 +9,9 @@ from pytest_batchgpu.crash.schedule import PROBE, Schedule
 from pytest_batchgpu.crash.subject import JobUnderTest
 from pytest_batchgpu.crash.trial import How, TrialRun
 from pytest_batchgpu.crash.values import values_in
-from pytest_batchgpu.engines.protocol import Reply
 from pytest_batchgpu.evidence.trials import Ids, Resume, Trial
-from pytest_batchgpu.workload.prompts import prompt_parts
+from pytest_batchgpu.routes.exchange import Reply
+from pytest_batchgpu.routes.requests import prompt_parts
 from pytest_batchgpu.workload.workload import Workload
 
 RunTrial = Callable[[JobUnderTest, Schedule, How], tuple[Trial, TrialRun]]

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from pytest_batchgpu.engines.protocol import Body, Reply
-from pytest_batchgpu.routes.answers import text_of
-from pytest_batchgpu.routes.table import read_bytes, route_at
-from pytest_batchgpu.workload.prompts import identity_of, prompt_parts
+from pytest_batchgpu.routes.exchange import Body, Reply, Request
+from pytest_batchgpu.routes.reader import read
+from pytest_batchgpu.routes.requests import prompt_parts
+from pytest_batchgpu.workload.prompts import identity_of
 
 _GREETING_CHARS = 12
 
@@ -43,10 +43,9 @@ class Calls:
         return self._known[whole]
 
     def add(self, path: str, body: Body, reply: Reply) -> None:
-        found = read_bytes(route_at(path), body, reply.body)
-        text = "".join(map(text_of, found.comparable[:1]))
+        answer = read(Request(path, body), reply)
         for record in self.records_in(body):
-            self.answers[record].append(Answered(body, reply, text, found.traces))
+            self.answers[record].append(Answered(body, reply, answer.text, answer.traces))
 
     def _inside(self, text: str) -> list[str]:
         found = []

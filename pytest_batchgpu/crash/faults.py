@@ -11,8 +11,7 @@ from aiohttp import web
 
 from pytest_batchgpu.crash.schedule import Kind
 from pytest_batchgpu.engines.http.frontend import respond
-from pytest_batchgpu.engines.http.responses import error_reply
-from pytest_batchgpu.engines.protocol import Body, Reply
+from pytest_batchgpu.routes.exchange import Body, Reply, error_reply
 
 RETRY_AFTER_S = 1
 _VICTIMS: dict[Kind, int] = {"429": 3}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from pytest_batchgpu.crash.calls import Calls
 from pytest_batchgpu.crash.values import Values, plain
-from pytest_batchgpu.engines.protocol import Reply
+from pytest_batchgpu.routes.exchange import Reply
 
 Saved = Mapping[str, Values]
 _DISTINCTIVE_CHARS = 32

@@ -23,11 +23,12 @@ from pytest_batchgpu.process.open_files import allow_connections
 from pytest_batchgpu.process.workspace import Workspace
 from pytest_batchgpu.rig.loop import Loop
 from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.routes.requests import prompt_length
 from pytest_batchgpu.settings.schema import Command, Job, Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.workload.export import export_rows
-from pytest_batchgpu.workload.prompts import identity_of, prompt_length
+from pytest_batchgpu.workload.prompts import identity_of
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload
 
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 BUILTIN_JOB = [
     sys.executable, "-P", "-m", "pytest_batchgpu", "run", "--input={input}", "--output={output}",
     "--url={url}", "--batch-size={batch_size}",
+    '--set=model_aliases=["*"]',  # The origin gate judges the names, with what the engine told it.
 ]  # fmt: skip
 
 

@@ -10,8 +10,8 @@ from msgspec import structs
 
 from pytest_batchgpu.audit.envelopes import reports_a_failure
 from pytest_batchgpu.audit.outputs import OutputRow
+from pytest_batchgpu.audit.replies import State
 from pytest_batchgpu.audit.tally import Audit, Tally
-from pytest_batchgpu.audit.values import State
 from pytest_batchgpu.crash.output import Contents
 from pytest_batchgpu.crash.schedule import Kind
 from pytest_batchgpu.files.row import Row

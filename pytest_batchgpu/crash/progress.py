@@ -27,6 +27,8 @@ class Progress:
         self._ended: set[str] = set()
         self._since_last_stop: set[str] = set()
         self._before: dict[str, StopEvidence] = {}
+        self._kept: list[tuple[StopEvidence, set[str]]] = []
+        """For each stop, the records that were finished by then and have not been done again."""
 
     def arm(self, stop: Stop | None) -> None:
         self._stop, self.due = stop, False
@@ -72,6 +74,9 @@ class Progress:
         """If the record was finished before a stop, count it as work that the stop cost."""
         if stop := self._before.pop(record, None):
             stop.redone += 1
+        for stop, kept in self._kept:
+            kept.discard(record)
+            stop.kept = len(kept)
 
     def make_stop_due(self) -> None:
         self._stop, self.due = None, True
@@ -79,7 +84,9 @@ class Progress:
         self.responses_allowed.clear()
 
     def charge_to(self, stop: StopEvidence) -> None:
-        stop.finished = len(self.finished)
+        stop.kept = stop.finished = len(self.finished)
+        self._kept = [each for each in self._kept if each[0] is not stop]
+        self._kept.append((stop, set(self.finished)))
         self._before |= dict.fromkeys(self._since_last_stop, stop)
         self._since_last_stop.clear()
 

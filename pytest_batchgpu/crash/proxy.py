@@ -11,9 +11,8 @@ from pytest_batchgpu.crash.faults import Faults
 from pytest_batchgpu.crash.progress import Progress
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.http.frontend import Frontend, read_body, respond
-from pytest_batchgpu.engines.http.responses import error_reply
-from pytest_batchgpu.engines.protocol import Body, Reply
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.routes.exchange import Body, Reply, Request, error_reply
 
 _UNAVAILABLE = error_reply(503, "the engine is unavailable")
 
@@ -79,7 +78,7 @@ class Proxy(Frontend):
 
     async def _ask(self, key: bytes, path: str, body: Body) -> Reply:
         try:
-            reply = await self._engine.relay(path, body)
+            reply = await self._engine.send(Request(path, body))
         except EngineError as error:
             self.engine_error, reply = error, _UNAVAILABLE
         if reply.status == 200:

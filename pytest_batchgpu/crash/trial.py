@@ -18,10 +18,10 @@ from pytest_batchgpu.crash.output import JobOutput, Unreadable
 from pytest_batchgpu.crash.progress import OutputWatch, Progress
 from pytest_batchgpu.crash.schedule import SIGNALS, Schedule, Stop, format_schedule
 from pytest_batchgpu.crash.subject import OUTPUT, JobUnderTest, Start
-from pytest_batchgpu.engines.protocol import Reply
 from pytest_batchgpu.evidence.trials import Ids, StopEvidence, Trial
 from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.process.child import Child
+from pytest_batchgpu.routes.exchange import Reply
 
 OUTAGE_S = 1.0
 _POLL_S = 0.005
@@ -145,8 +145,8 @@ class TrialRun:
         evidence = StopEvidence(stop=str(stop), at_s=self._now(), working_s=progress.working_s)
         if stop.moment == "between":
             evidence.between = list(self.gaps[-1])
-            follows_a_save = self._stops or evidence.between[0].startswith("truncate")
-            evidence.had_saved = stop.n > 1 or bool(follows_a_save)
+            # Its saved work may be in a file that we cannot read, such as a checkpoint.
+            evidence.had_saved = evidence.between[0].startswith(("truncate", "unlink", "rename"))
         if stop.kind in SIGNALS:
             return await self._signal(stop, child, evidence)
         if stop.kind == "outage" and proxy:
@@ -188,10 +188,12 @@ class TrialRun:
     async def _lose_the_machine(self, *, torn: bool) -> None:
         """End the job and empty its scratch folder, as losing its machine would."""
         await self._end_the_job()
-        if self._stops:
-            self.progress.charge_to(self._stops[-1])
-            self._stops[-1].recovery_s = None
         self._once_saved |= self._output.saved_ids()
+        if self._stops:
+            last = self._stops[-1]
+            self.progress.charge_to(last)
+            last.recovery_s = None
+            last.had_saved |= bool(last.between and self._once_saved)
         shutil.rmtree(self._folder / "scratch", ignore_errors=True)
         self._was_in_an_outage = False
         self._faults.start_afresh()

@@ -4,9 +4,9 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from pytest_batchgpu.files.cells import as_text
 from pytest_batchgpu.files.nested import parse_json
 from pytest_batchgpu.files.row import Row
-from pytest_batchgpu.files.tables import as_text
 from pytest_batchgpu.routes.vectors import trace_of
 
 _WORD = re.compile(r"[^\W_]+")

@@ -9,15 +9,14 @@ import msgspec
 from pytest_batchgpu.audit.answers import candidates, value_at
 from pytest_batchgpu.audit.values import ANSWER_FIELDS
 from pytest_batchgpu.crash.calls import Calls
-from pytest_batchgpu.engines.protocol import Body
 from pytest_batchgpu.evidence.trials import SavedAnswer, Work
+from pytest_batchgpu.files.cells import as_json, as_text
 from pytest_batchgpu.files.row import Row
-from pytest_batchgpu.files.tables import as_text
-from pytest_batchgpu.routes.answers import text_of
-from pytest_batchgpu.routes.table import read_reply
+from pytest_batchgpu.routes.exchange import Body, Reply, Request
+from pytest_batchgpu.routes.reader import read
+from pytest_batchgpu.routes.requests import TEXT_FIELDS, prompt_parts
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.text import difference, one_line
-from pytest_batchgpu.workload.prompts import TEXT_FIELDS, prompt_parts
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload
 
@@ -106,8 +105,8 @@ def _columns(
 def _text_in(value: object) -> str:
     """Of a whole reply, take the answer."""
     reply = value.get("body", value) if isinstance(value, dict) else None
-    if reply and (choices := read_reply(None, {}, reply).comparable):
-        return text_of(choices[0])
+    if reply and (answer := read(Request("", {}), Reply(200, as_json(reply)))).comparable:
+        return answer.text
     return "" if value is None else as_text(value)
 
 

@@ -5,19 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_batchgpu.engines.http.responses import completion_reply, error_reply
-from pytest_batchgpu.engines.protocol import (
-    Body,
-    Completion,
-    EngineInfo,
-    Reply,
-    Tokens,
-    TokenScore,
-)
+from pytest_batchgpu.engines.protocol import Completion, EngineInfo, TokenScore
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
 from pytest_batchgpu.process.child import SpawnOptions
-from pytest_batchgpu.routes.answers import failed_finish
-from pytest_batchgpu.routes.table import route_at
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body, Reply, Request, failure_reply
+from pytest_batchgpu.routes.table import request_for
 from pytest_batchgpu.settings.schema import Settings
 
 
@@ -35,6 +28,9 @@ class EngineSetup:
 class Engine(ABC):
     """One way to reach a model. Only ``start`` and ``complete`` have to be written.
 
+    The package itself calls only ``send``, which the built-in engines write in place of
+    ``complete``. outside.py turns the one into the other.
+
     The coroutines all run on one event loop, and must not block it.
     """
 
@@ -42,18 +38,14 @@ class Engine(ABC):
     async def start(self) -> EngineInfo:
         """Return once requests can be sent, or raise EngineError with the cause."""
 
-    @abstractmethod
     async def complete(self, body: Body) -> Completion:
         """Answer one request. Only the engine's death raises, as EngineError."""
+        request = request_for(body, timed=True)
+        return Completion.of(request, await self.send(request))
 
-    async def relay(self, path: str, body: Body) -> Reply:
-        """Answer one request as an OpenAI server would, unstreamed and untimed."""
-        if not ((route := route_at(path)) and route.streams):
-            return error_reply(404, f"this engine does not serve {path}")
-        result = await self.complete(body)
-        if result.error:
-            return error_reply(500 if failed_finish(result.finish_reason) else 400, result.error)
-        return completion_reply(route.path, str(body.get("model", "")), result)
+    async def send(self, request: Request) -> Reply:
+        """Answer one request as an OpenAI server would, and raise only as ``complete`` does."""
+        return failure_reply(404, f"this engine does not serve {request.path}")
 
     async def gauges(self) -> Gauges | None:
         """Return the engine's own figures for its load, or None if it has none."""

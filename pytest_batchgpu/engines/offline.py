@@ -16,12 +16,14 @@ from msgspec import structs
 
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.base import Engine, EngineSetup
-from pytest_batchgpu.engines.http.responses import error_reply
-from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Reply, Tokens, TokenScore
+from pytest_batchgpu.engines.http.responses import whole_reply
+from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Gauges
 from pytest_batchgpu.process.child import GRACE_S, Child
-from pytest_batchgpu.routes.table import for_route, read_reply, route_at, route_of
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body, Reply, Request, failure_reply
+from pytest_batchgpu.routes.table import for_route, route_at
 
 _WORKERS = Path(__file__).with_name("workers")
 Message = dict[str, Any]
@@ -67,27 +69,22 @@ class OfflineEngine(Engine):
         self._models = loaded.get("models", [])
         return EngineInfo(model=str(settings.model), **loaded)
 
-    async def complete(self, body: Body) -> Completion:
+    async def send(self, request: Request) -> Reply:
+        if (route := route_at(request.path)) is None:
+            return await super().send(request)
+        named = request.body.get("model")
+        model = str(named if named in self._models else self._settings.model)
         started = time.monotonic()
-        fields = await self._generate(body)
-        latency_s = time.monotonic() - started
-        first_token, ids = fields.pop("first_token_at", None), fields.pop("tokens", None)
-        if "reply" in fields:
-            result = Completion.of(read_reply(route_of(body), body, fields["reply"]))
+        fields = await self._generate(for_route(request.body | {"model": model}, route))
+        ended = time.monotonic()
+        if "error" in fields:
+            reply = failure_reply(fields.get("status", 400), fields["error"])
         else:
-            result = msgspec.convert(fields, Completion)
-        result.tokens = Tokens(ids[0], ids[1], model=body.get("model")) if ids else None
-        result.ttft_s, result.latency_s = first_token - started if first_token else None, latency_s
-        return result
-
-    async def relay(self, path: str, body: Body) -> Reply:
-        model = body["model"] if body.get("model") in self._models else self._settings.model
-        if (route := route_at(path)) is None or route.streams:
-            return await super().relay(path, body | {"model": model})
-        fields = await self._generate(for_route(body | {"model": model}, route))
-        if "reply" not in fields:
-            return error_reply(400, fields["error"])
-        return Reply(200, msgspec.json.encode(fields["reply"] | {"model": model}))
+            reply = whole_reply(request, model, fields["reply"])
+        if first_token_at := fields.get("first_token_at"):
+            reply.ttft_s = first_token_at - started
+        reply.latency_s = ended - started
+        return reply
 
     async def _generate(self, body: Body) -> Message:
         limit = self._settings.request_timeout
@@ -95,7 +92,7 @@ class OfflineEngine(Engine):
             async with asyncio.timeout(limit):
                 return await self._call("generate", body=body)
         except TimeoutError:
-            return {"error": f"no complete response in {units.duration(limit)}"}
+            return {"status": 504, "error": f"no complete response in {units.duration(limit)}"}
 
     async def gauges(self) -> Gauges | None:
         """The fullest moment since the last call, which polling alone could miss."""

@@ -3,35 +3,33 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
 
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.http import echo, stream
+from pytest_batchgpu.engines.http.client import Client
 from pytest_batchgpu.engines.http.endpoint import Endpoint
 from pytest_batchgpu.engines.http.prometheus import parse_cache_tokens, parse_gauges
-from pytest_batchgpu.engines.http.relay import Relay
 from pytest_batchgpu.engines.http.response import Response
-from pytest_batchgpu.engines.http.responses import completion_reply, error_reply
-from pytest_batchgpu.engines.http.timed_client import TimedClient
-from pytest_batchgpu.engines.protocol import (
-    Body,
-    Completion,
-    EngineInfo,
-    Reply,
-    Tokens,
-    TokenScore,
-)
+from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
 from pytest_batchgpu.errors import EngineError, InputError
 from pytest_batchgpu.evidence.samples import Gauges
-from pytest_batchgpu.routes.table import COMPLETIONS, Route, read_bytes, route_of, without_url
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body, Reply, Request, error_reply, failure_reply
+from pytest_batchgpu.routes.requests import token_limit
+from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, route_at
 from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.secrets import HOW_TO_GIVE_A_KEY
 from pytest_batchgpu.text import abbreviate
-from pytest_batchgpu.workload.prompts import token_limit
 
 PROBE_TIMEOUT_S = 5.0
-_REFUSALS = ("HTTP 400", "HTTP 422")
+MAX_REPLY_BYTES = 30 * 2**20
+"""The largest untimed response. Its saved row has to fit in a line that the audit reads."""
+_REFUSALS = (400, 422)
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 _STREAM_BYTES = 2**20
 _BYTES_PER_TOKEN = 2**11
 """About ten times what an event of one token takes."""
@@ -43,9 +41,7 @@ class OpenAIEngine(Engine):
         self._progress = 0
         self._settings = settings
         self._endpoint = endpoint
-        self._client = TimedClient(endpoint)
-        self._relay = Relay(endpoint, settings.request_timeout)
-        self._scraper = Relay(endpoint, PROBE_TIMEOUT_S)
+        self._client = Client(endpoint)
         self._decoding = asyncio.Lock()
         self._fields: Body = {}
         self._models: list[str] = []
@@ -71,8 +67,8 @@ class OpenAIEngine(Engine):
             )
         if listing.status in (401, 403):
             raise EngineError(
-                f"{self._endpoint} refused the request with HTTP {listing.status}. Export its key"
-                " as OPENAI_API_KEY, or name another variable in api_key_env."
+                f"{self._endpoint} refused the request with HTTP {listing.status}."
+                f" {HOW_TO_GIVE_A_KEY}."
             )
         # Azure lists the models that could be deployed, and requests name a deployment.
         models = {} if self._endpoint.is_azure else _models(listing)
@@ -93,69 +89,77 @@ class OpenAIEngine(Engine):
         return EngineInfo(
             model=model,
             models=self._models if self._models != [model] else [],
+            aliases=_same_weights(model, models) if self._is_vllm else [],
+            is_a_deployment=self._endpoint.is_azure,
             version=version if isinstance(version, str) else None,
             context_limit=limit if isinstance(limit, int) else None,
             cache_tokens=parse_cache_tokens(metrics.body),
         )
 
-    async def get(self, path: str) -> Response:
-        return await self._client.fetch(path, None, timeout_s=PROBE_TIMEOUT_S)
-
-    async def complete(self, body: Body) -> Completion:
-        tag = {} if self._takes_user is False else self._tag
-        result = await self._complete(tag | body)
-        if tag and not self._takes_user and (result.error or "").startswith(_REFUSALS):
-            result = await self._complete(body)  # Some servers refuse the field.
-            self._takes_user = self._takes_user if result.error else False
-        elif tag and not result.error:
-            self._takes_user = True
-        return result
-
-    async def _complete(self, body: Body) -> Completion:
-        route = route_of(body)
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        whole = self._addressed(without_url(body)) | (streaming if route.streams else {})
-        request = msgspec.json.encode(whole)
-        started = time.monotonic()
-        response = await self._client.fetch(
-            route.path,
-            request,
-            timeout_s=self._settings.request_timeout,
-            max_bytes=_largest_stream(body) + 8 * len(request),  # It may list the prompt's ids.
+    async def get(self, path: str, *, keep_alive: bool = False) -> Response:
+        return await self._client.fetch(
+            path, None, keep_alive=keep_alive, timeout_s=PROBE_TIMEOUT_S, max_bytes=MAX_REPLY_BYTES
         )
+
+    async def send(self, request: Request) -> Reply:
+        if not (request.timed and self._tag) or self._takes_user is False:
+            return await self._send(request, {})
+        reply = await self._send(request, self._tag)
+        if reply.status == 200:
+            self._takes_user = True
+        elif reply.status in _REFUSALS and not self._takes_user:  # Some servers refuse the field.
+            reply = await self._send(request, {})
+            if reply.status == 200:
+                self._takes_user = False
+        return reply
+
+    async def _send(self, request: Request, tag: Body) -> Reply:
+        if not request.timed:
+            # Let the other callers deal with their replies first. The requests then leave together,
+            # which takes far less time than waking the server for each.
+            await asyncio.sleep(0)
+        fetching = self._fetch(request, tag)
+        started = time.monotonic()
+        response = await fetching
         self._progress += bool(response.status)
-        if response.status in (0, 200):
+        if _is_a_stream(request, response):
             # Streams often end in a burst. Decoding one at a time lets reads be stamped between.
             async with self._decoding:
                 await asyncio.sleep(0)
-                result = _decode(route, body, response, started)
-            if result.tokens:
-                result.tokens.model = str(whole["model"])
-            result.error = response.failure or result.error
+                chat = request.path == CHAT.path
+                reply = stream.assemble(response.pieces, response.stamps, started, chat=chat)
+            if response.failure:
+                reply.status = 0
+                reply.failure = response.failure
+        elif response.is_too_large:
+            reply = error_reply(413, str(response.failure))
+        elif response.failure:
+            reply = failure_reply(0, response.failure)
         else:
-            message = stream.error_message(response.body)
-            result = Completion(error=f"HTTP {response.status}: {message}")
-        result.latency_s = response.ended - started
-        return result
+            reply = Reply(response.status, response.body, response.retry_after_s)
+        reply.latency_s = response.ended - started
+        return reply
 
-    async def relay(self, path: str, body: Body) -> Reply:
-        request = {k: v for k, v in body.items() if k not in ("stream", "stream_options")}
-        reply, streamed = await self._relay.send(
-            path, msgspec.json.encode(self._addressed(request))
+    def _fetch(self, request: Request, tag: Body) -> Awaitable[Response]:
+        body = self._addressed(tag | request.body)
+        for name in _STREAMING:
+            body.pop(name, None)
+        if request.timed and (route := route_at(request.path)) and route.streams:
+            body |= _STREAMING
+        data = msgspec.json.encode(body)
+        return self._client.fetch(
+            request.path,
+            data,
+            keep_alive=not request.timed,
+            timeout_s=self._settings.request_timeout,
+            max_bytes=_largest_stream(body, len(data)) if request.timed else MAX_REPLY_BYTES,
         )
-        self._progress += bool(reply.status)
-        if reply.status != 200 or not streamed:
-            return reply
-        result = stream.decode_whole(reply.body)
-        if result.error:
-            return error_reply(500, result.error)
-        return completion_reply(path, self._addressed(body)["model"], result)
 
     async def gauges(self) -> Gauges | None:
         if not self._has_gauges:
             return None
-        page, _ = await self._scraper.send("/metrics", None)
-        return parse_gauges(page.body)
+        page = await self.get("/metrics", keep_alive=True)
+        return None if page.failure else parse_gauges(page.body)
 
     async def render(self, body: Body) -> str | None:
         if not self._is_vllm:
@@ -175,7 +179,9 @@ class OpenAIEngine(Engine):
     async def _post(self, path: str, body: Body, timeout_s: float = PROBE_TIMEOUT_S) -> Response:
         request = msgspec.json.encode(body | {"model": self._addressed(body)["model"]})
         most = _STREAM_BYTES + _BYTES_PER_TOKEN * len(request)
-        return await self._client.fetch(path, request, timeout_s=timeout_s, max_bytes=most)
+        return await self._client.fetch(
+            path, request, keep_alive=False, timeout_s=timeout_s, max_bytes=most
+        )
 
     async def reset_cache(self) -> bool:
         nonce = secrets.token_hex(16)
@@ -186,8 +192,7 @@ class OpenAIEngine(Engine):
         return self._takes_salt
 
     async def stop(self) -> None:
-        self._relay.close()
-        self._scraper.close()
+        self._client.close()
 
     def _addressed(self, body: Body) -> Body:
         """Add our fields to a request. It keeps its own model only if the server lists that."""
@@ -216,15 +221,28 @@ class OpenAIEngine(Engine):
         return wanted
 
 
-def _decode(route: Route, body: Body, response: Response, started: float) -> Completion:
-    if route.streams:
-        return stream.decode(response.pieces, response.stamps, started)
-    return Completion.of(read_bytes(route, body, response.body))
+def _is_a_stream(request: Request, response: Response) -> bool:
+    """Whether it holds events. A server may stream, or not, whatever it was asked."""
+    if response.status != 200 or not response.pieces:
+        return False
+    if request.timed:
+        route = route_at(request.path)
+        first = next(filter(None, map(bytes.lstrip, response.pieces)), b"")
+        return route is not None and route.streams and not first.startswith(b"{")
+    says_so = response.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+    return says_so and not response.failure
 
 
-def _largest_stream(body: Body) -> int:
+def _largest_stream(body: Body, request_bytes: int) -> int:
     choices = body["n"] if isinstance(body.get("n"), int) else 1
-    return _STREAM_BYTES + _BYTES_PER_TOKEN * (token_limit(body) or _UNSTATED_TOKENS) * int(choices)
+    tokens = (token_limit(body) or _UNSTATED_TOKENS) * int(choices)
+    return _STREAM_BYTES + _BYTES_PER_TOKEN * tokens + 8 * request_bytes  # It may list their ids.
+
+
+def _same_weights(model: str, cards: dict[str, Any]) -> list[str]:
+    """Return vLLM's other names for a model. Its replies use the first, whichever was asked."""
+    root = cards.get(model, {}).get("root")
+    return [name for name, card in cards.items() if root and card.get("root") == root]
 
 
 def _json(response: Response) -> dict[str, Any]:

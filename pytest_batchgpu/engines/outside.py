@@ -1,7 +1,7 @@
 """Stands between a run and an engine from another package.
 
-It times each request by our own clock, puts a limit on each call, checks what comes back, and turns
-any exception into an EngineError that names the method.
+It makes a reply of each Completion, times it by our own clock, puts a limit on each call, checks
+what comes back, and turns any exception into an EngineError that names the method.
 """
 
 import asyncio
@@ -14,12 +14,15 @@ import msgspec
 
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.base import Engine, EngineSetup
-from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Reply, Tokens, TokenScore
+from pytest_batchgpu.engines.http.responses import as_json, whole_reply
+from pytest_batchgpu.engines.protocol import Completion, EngineInfo, TokenScore
 from pytest_batchgpu.engines.server import ServerEngine
 from pytest_batchgpu.engines.table import EngineKind
 from pytest_batchgpu.errors import BatchGpuError, EngineError, locate
 from pytest_batchgpu.evidence.samples import Gauges
-from pytest_batchgpu.routes.table import route_at
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body, Reply, Request, failure_reply
+from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, for_route, route_at
 from pytest_batchgpu.settings.secrets import Redactor
 
 
@@ -29,6 +32,8 @@ def build_outside(kind: EngineKind, setup: EngineSetup) -> Engine:
         engine = kind.build(setup)
     if not isinstance(engine, Engine):
         raise EngineError(f"The {name} engine's build returned {engine!r}. Return an Engine.")
+    if not (isinstance(engine, ServerEngine) or _completes(engine)):
+        raise EngineError(f"The {name} engine has no method complete. Write one.")
     return engine if type(engine) is ServerEngine else OutsideEngine(engine, setup)
 
 
@@ -38,31 +43,34 @@ class OutsideEngine(Engine):
         self._settings = setup.settings
         self._name = str(setup.settings.engine)
         self._log = setup.spawn.log
+        self._model = ""
 
     async def start(self) -> EngineInfo:
         info: EngineInfo = await self._call("start", EngineInfo)
+        self._model = info.model
         return info
 
-    async def complete(self, body: Body) -> Completion:
-        started, limit_s = time.monotonic(), self._settings.request_timeout
+    async def send(self, request: Request) -> Reply:
+        started = time.monotonic()
+        limit_s = self._settings.request_timeout
         try:
             async with asyncio.timeout(limit_s):
-                result: Completion = await self._call("complete", Completion, body)
+                reply = await self._send(request)
         except TimeoutError:
-            result = Completion(error=f"no complete response in {units.duration(limit_s)}")
-        result.latency_s = time.monotonic() - started
-        if result.error == "":  # As str(TimeoutError()) is.
-            result.error = "the engine gave no reason"
-        return result
-
-    async def relay(self, path: str, body: Body) -> Reply:
-        if (route := route_at(path)) is None or not route.streams:
-            found: Reply = await self._call("relay", Reply, path, body)
-            return found
-        reply = await super().relay(path, body)
-        if reply.status == 400:  # We cannot tell a bad record from a transient fault, so retry it.
-            reply.status = 500
+            reply = failure_reply(504, f"no complete response in {units.duration(limit_s)}")
+        reply.latency_s = time.monotonic() - started
         return reply
+
+    async def _send(self, request: Request) -> Reply:
+        route = route_at(request.path)
+        is_text = route is not None and route.streams
+        if isinstance(self._engine, ServerEngine) and not (is_text and _completes(self._engine)):
+            reply: Reply = await self._call("send", Reply, request)
+            return reply
+        if route is None or not (is_text or request.timed):  # A Completion can be timed, not saved.
+            return await super().send(request)
+        body = for_route(request.body, route)
+        return _reply_for(request, await self._call("complete", Completion, body), self._model)
 
     async def gauges(self) -> Gauges | None:
         found: Gauges | None = await self._call_briefly("gauges", Gauges | None)
@@ -126,6 +134,33 @@ class OutsideEngine(Engine):
                 f"The {self._name} engine's {method} returned a wrong {type(result).__name__}:"
                 f" {error}. See help(pytest_batchgpu.Engine)."
             ) from None
+
+
+def _completes(engine: Engine) -> bool:
+    return getattr(engine.complete, "__func__", None) is not Engine.complete
+
+
+def _reply_for(request: Request, result: Completion, model: str) -> Reply:
+    if result.error is not None:  # It is empty if it is str(TimeoutError()).
+        # We cannot tell a bad record from a passing fault, so the status asks for a retry.
+        return failure_reply(500, result.error or "the engine gave no reason")
+    chat = request.path != COMPLETIONS.path
+    choices = [as_json(each, index, chat=chat) for index, each in enumerate(result.every_choice)]
+    fields: Body = {"choices": choices}
+    read, written = result.prompt_tokens, result.output_tokens
+    if read or written:
+        fields["usage"] = {
+            "prompt_tokens": read or 0,
+            "completion_tokens": written or 0,
+            "total_tokens": (read or 0) + (written or 0),
+        }
+    if result.tokens:
+        fields["prompt_token_ids"] = result.tokens.prompt
+        choices[0]["token_ids"] = result.tokens.output
+    reply = whole_reply(request, result.model or request.body.get("model") or model, fields)
+    reply.ttft_s = result.ttft_s
+    reply.path = CHAT.path if chat else None
+    return reply
 
 
 @contextlib.contextmanager

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from pytest_batchgpu.engines.base import Engine
-from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Reply, Tokens, TokenScore
+from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
 from pytest_batchgpu.errors import EngineError, InputError
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading, Replica
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body, Reply, Request
 from pytest_batchgpu.tasks import all_to_end
 
 _REST_S = 2.0
@@ -77,28 +79,24 @@ class Pool(Engine):
             context_limit=min(
                 filter(None, (info.context_limit for info in infos.values())), default=None
             ),
+            aliases=[alias for info in infos.values() for alias in info.aliases],
             notes=list(dict.fromkeys(note for info in infos.values() for note in info.notes)),
             replicas=[member.replica for member in self._members],
         )
 
-    async def complete(self, body: Body) -> Completion:
-        """Send a timed request to one replica. There is no failover, which would hide a fault."""
-        member = min(self._serving, key=_load)
-        with self._busy(member):
-            result = await member.engine.complete(body)
-        result.replica = member.replica.number
-        if result.tokens:
-            result.tokens.replica = result.replica
-        return result
+    async def send(self, request: Request) -> Reply:
+        """Send a request to a replica, and to another if that one is lost.
 
-    async def relay(self, path: str, body: Body) -> Reply:
-        """Send a job's request to a replica, and to another if that one is lost."""
+        A timed request has no failover, which would hide a fault.
+        """
+        if request.timed:
+            return await self._send_to(min(self._serving, key=_load), request)
         while alive := [member for member in self._serving if not member.lost]:
             now = time.monotonic()
             member = min(alive, key=lambda each: (each.rests_until > now, _load(each)))
-            with contextlib.suppress(EngineError), self._busy(member):
-                reply = await member.engine.relay(path, body)
-                if reply.status in (0, 404) or reply.status >= 500:
+            with contextlib.suppress(EngineError):
+                reply = await self._send_to(member, request)
+                if reply.status != 200 and reply.retryable:
                     member.rests_until = time.monotonic() + _REST_S
                 return reply
         raise EngineError(f"Every replica was lost. {self.losses[-1]}")
@@ -147,15 +145,16 @@ class Pool(Engine):
     async def stop(self) -> None:
         await asyncio.gather(*(member.engine.stop() for member in self._members))
 
-    @contextlib.contextmanager
-    def _busy(self, member: _Member) -> Iterator[None]:
+    async def _send_to(self, member: _Member, request: Request) -> Reply:
         member.in_flight += 1
         member.sent += 1
         try:
             with self._naming(member, "was lost"):
-                yield
+                reply = await member.engine.send(request)
         finally:
             member.in_flight -= 1
+        reply.replica = member.replica.number
+        return reply
 
     @contextlib.contextmanager
     def _naming(self, member: _Member, what: str) -> Iterator[None]:

@@ -1,22 +1,11 @@
-"""The requests that engines take, and the results that they give."""
-
-from collections.abc import Sequence
+"""What an engine says of itself and of given tokens, and a result as users see it."""
 
 from msgspec import Struct
 
 from pytest_batchgpu.evidence.samples import Replica
-from pytest_batchgpu.routes.reading import Body as Body
-from pytest_batchgpu.routes.reading import Choice, Reading
-
-
-class Tokens(Struct):
-    """The token ids of a prompt under its chat template, and of an answer to it."""
-
-    prompt: Sequence[int]
-    output: Sequence[int]
-    replica: int | None = None
-    model: str | None = None
-    """The model that the request named, if it went to that one."""
+from pytest_batchgpu.routes.answer import Choice, Tokens, text_of
+from pytest_batchgpu.routes.exchange import Reply, Request
+from pytest_batchgpu.routes.reader import read
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -45,30 +34,29 @@ class Completion(Struct, kw_only=True):
     """Every choice, with its tool calls. An engine that gives only ``text`` may leave it empty."""
 
     @classmethod
-    def of(cls, found: Reading) -> "Completion":
-        choices = found.comparable
+    def of(cls, request: Request, reply: Reply) -> "Completion":
+        answer = read(request, reply)
+        choices = answer.comparable
         first = choices[0] if choices else Choice()
+        if answer.tokens:
+            answer.tokens.replica = reply.replica
         return cls(
-            text=first.text,
-            error=found.fault,
+            text=text_of(first),
+            error=answer.fault,
             finish_reason=first.finish_reason,
-            prompt_tokens=found.prompt_tokens,
-            output_tokens=found.output_tokens,
-            model=found.model,
+            prompt_tokens=answer.prompt_tokens,
+            output_tokens=answer.output_tokens,
+            ttft_s=reply.ttft_s,
+            latency_s=reply.latency_s,
+            replica=reply.replica,
+            model=answer.model,
+            tokens=answer.tokens,
             choices=choices,
         )
 
     @property
     def every_choice(self) -> list[Choice]:
         return self.choices or [Choice(self.text, finish_reason=self.finish_reason)]
-
-
-class Reply(Struct):
-    """A whole HTTP response. The status is 0 if none came."""
-
-    status: int
-    body: bytes
-    retry_after_s: float | None = None
 
 
 class EngineInfo(Struct, kw_only=True):
@@ -79,6 +67,10 @@ class EngineInfo(Struct, kw_only=True):
     model: str
     models: list[str] = []
     """All that a request may name, if there are any but ``model``."""
+    aliases: list[str] = []
+    """Other names that it says it has for ``model``."""
+    is_a_deployment: bool = False
+    """``model`` is a name that the server's owner chose, and its replies give the real one."""
     version: str | None = None
     revision: str | None = None
     context_limit: int | None = None

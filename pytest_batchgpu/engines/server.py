@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from pytest_batchgpu.engines.base import EngineSetup
 from pytest_batchgpu.engines.http.endpoint import Endpoint
 from pytest_batchgpu.engines.openai import OpenAIEngine
-from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Reply
+from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.process.child import GRACE_S, Child
 from pytest_batchgpu.process.command import fill_command
+from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.settings.secrets import api_key
 
 
@@ -18,7 +19,8 @@ def attach_or_launch(setup: EngineSetup) -> OpenAIEngine:
     """Build the ``openai`` engine: attach to ``url``, or else launch ``engine_command``."""
     settings = setup.settings
     if settings.urls:
-        return OpenAIEngine(settings, Endpoint(settings.urls[0], api_key(settings)))
+        url = settings.urls[0]
+        return OpenAIEngine(settings, Endpoint(url, api_key(settings, url)))
 
     def command(port: int) -> list[str]:
         values = {"port": port, "model": settings.model or "{model}"}
@@ -56,15 +58,10 @@ class ServerEngine(OpenAIEngine):
             await asyncio.sleep(0.1)
         return await super().start()
 
-    async def complete(self, body: Body) -> Completion:
-        result = await super().complete(body)
-        if result.error and self._client.refused:
-            await self.check()
-        return result
-
-    async def relay(self, path: str, body: Body) -> Reply:
-        reply = await super().relay(path, body)
-        if reply.status == 0:
+    async def send(self, request: Request) -> Reply:
+        reply = await super().send(request)
+        # A check can take seconds, which a timed request spends only if the port is closed.
+        if reply.status == 0 and (self._client.refused or not request.timed):
             await self.check()
         return reply
 

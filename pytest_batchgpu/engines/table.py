@@ -14,7 +14,7 @@ from pytest_batchgpu.text import did_you_mean
 
 if TYPE_CHECKING:
     from pytest_batchgpu.engines.base import Engine, EngineSetup
-    from pytest_batchgpu.routes.reading import Body
+    from pytest_batchgpu.routes.exchange import Body
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.base import Engine
-from pytest_batchgpu.engines.protocol import EngineInfo, Tokens, TokenScore
+from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.settings.schema import Settings
 
 

@@ -59,6 +59,10 @@ class Run(Struct, kw_only=True):
     gpus_inferred: bool = False
     """The engine's GPUs were told from other visible ones only by the memory in use on them."""
     replicas: list[Replica] = []
+    model_aliases: list[str] | None = None
+    """The model's other names, from the settings and the engine. Older runs did not save them."""
+    is_a_deployment: bool = False
+    """The model's name is one that the server's owner chose, as on Azure."""
     cut_prompt: CutPrompt | None = None
     scores_tokens: bool = False
     probe: Probe | None = None

@@ -28,10 +28,12 @@ class StopEvidence(Struct, kw_only=True):
     """Records that had been answered by then."""
     redone: int = 0
     """Of those, how many the job did again straight after this stop."""
+    kept: int | None = None
+    """Of those, how many the job never did again. Older runs did not save this."""
     between: list[str] = []
     """For a kill between two operations on the job's files: those two."""
     had_saved: bool = False
-    """Such a kill came after the job's first checkpoint."""
+    """Before such a kill, the job had saved rows, or had just replaced one of its files."""
     struck: list[str] = []
     """For a fault of the engine: the records whose calls it struck."""
 

@@ -18,9 +18,13 @@ from pytest_batchgpu.evidence.steps import Transcript
 from pytest_batchgpu.files.appending import write_all
 from pytest_batchgpu.files.atomic import write_atomically
 
+HOME = ".batchgpu"
+"""Where a run makes a folder of its own, unless ``out`` names one."""
+LATEST = "latest"
+_REPORTS = ("report.json", "report.html", "summary.md")
 _OURS = (
-    "report.json", "report.html", "summary.md", "baseline.json", "records.jsonl", "samples.jsonl",
-    "baseline.probe.json", "requests.jsonl", "engine-*.log", "job-*.log", "run.json",
+    *_REPORTS, "baseline.json", "records.jsonl", "samples.jsonl", "baseline.probe.json",
+    "requests.jsonl", "engine-*.log", "job-*.log", "run.json",
 )  # fmt: skip
 _LOCK = ".batchgpu.lock"
 _encode = msgspec.json.Encoder().encode
@@ -72,6 +76,18 @@ class RunWriter:
         self._lock.release()
 
 
+def mark_as_superseded(folder: Path) -> None:
+    """Remove the reports of the run in a folder, and keep it from ever being judged a pass."""
+    if not _holds_a_run(folder):
+        return
+    with filelock.FileLock(folder / _LOCK, timeout=0):  # Its Timeout is an OSError.
+        for name in _REPORTS:
+            (folder / name).unlink(missing_ok=True)
+        document = msgspec.json.decode((folder / "run.json").read_bytes())
+        document["failure"] = "A later run was started for this folder, and was refused or stopped."
+        write_atomically(folder / "run.json", _encode(document))
+
+
 def _append(file: io.FileIO, value: object) -> None:
     with saving(file.name):
         write_all(file.fileno(), _encode(value) + b"\n")
@@ -103,6 +119,6 @@ def _new_folder(home: Path) -> Path:
     folder = home / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     folder.mkdir()
     with contextlib.suppress(OSError):  # The link is a convenience, and some disks have none.
-        (home / "latest").unlink(missing_ok=True)
-        (home / "latest").symlink_to(folder.name)
+        (home / LATEST).unlink(missing_ok=True)
+        (home / LATEST).symlink_to(folder.name)
     return folder

@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.delimited import Broken
 from pytest_batchgpu.files.header import NoHeader
-from pytest_batchgpu.files.row import Row
+from pytest_batchgpu.files.row import Broken, Row
 from pytest_batchgpu.text import abbreviate
 
 

@@ -1,6 +1,7 @@
 """Finds a table's header and delimiter among its first lines."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.text import one_line
 
 _DELIMITERS = ",;\t|"
+_OPENS_A_QUOTE = re.compile(r'(^|[,;\t|]) *"')
 _USUAL_COLUMNS = {"answer", "custom_id", "id", "label", "prompt", "question", "text"}
 
 
@@ -22,45 +24,73 @@ class Header(NamedTuple):
     """Its line. A table without a header has the one before its first, and numbers for names."""
     delimiter: str
     names: list[str]
+    width: int
+    """Its cells, with any empty ones after the last name."""
     spaced: bool
     """A space follows each delimiter."""
 
 
 def find_header(path: Path, head: dict[int, str], columns: Collection[str]) -> Header:
+    """Return the line that has one of ``columns``, with nothing but titles above it."""
     if by_number := _columns_by_number(head, columns):
         return by_number
     wanted = {column.lower() for column in columns}
-    known = wanted | _USUAL_COLUMNS
-    found = list(_possible_headers(head, wanted))
-    if not found:
-        number, line = next(iter(head.items()))
-        if "\0" in line.strip("\0"):
-            raise NoHeader(
-                f"{path} is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8."
-            )
-        raise NoHeader(
-            f"{path}, line {number}: {one_line(line, 80)!r} starts neither JSON objects nor a table"
-            f" with a column named {' or '.join(columns)}."
-        )
+    lines = dict(_outside_quotes(head))
+    found = list(_possible_headers(path, lines, wanted))
+    under_titles = [
+        each
+        for each in found
+        if not any(_is_a_row(lines[n], each, wanted) for n in lines if n < each.number)
+    ]
+    if not under_titles:
+        raise _no_header(path, head, columns, found)
+    under_titles = [each for each in under_titles if _has_rows(each, lines)] or under_titles
     # A title can hold a column's name too: "Input, 3 May".
-    header = max(found, key=lambda each: len(known.intersection(map(str.lower, each.names))))
-    if len(header.names) == 1 and (wider := [each for each in found if len(each.names) > 1]):
+    known = wanted | _USUAL_COLUMNS
+    header = max(under_titles, key=lambda each: len(known & {n.lower() for n in each.names}))
+    if len(header.names) == 1 and (wider := [e for e in under_titles if len(e.names) > 1]):
         raise InputError(
             f"{path}, line {header.number}: this could be the header, and so could line"
             f" {wider[0].number}. Remove the first if it is a title, or else quote the second."
         )
     for name, times in Counter(name.lower() for name in header.names).items():
-        if name and times > 1:
+        if times > 1:
             raise InputError(
                 f"{path}, line {header.number}: two columns are named {name}. Rename one."
             )
-    for number in range(min(head), header.number):
-        if _looks_like_a_record(head[number], header):
-            raise InputError(
-                f"{path}, line {number}: this looks like a record, but the header is below it, on"
-                f" line {header.number}. Move the header up, or remove the line."
-            )
     return header
+
+
+def unnamed(place: int) -> str:
+    """Return pandas' name for a column that has none."""
+    return f"Unnamed: {place}"
+
+
+def _no_header(
+    path: Path, head: dict[int, str], columns: Collection[str], lower_down: list[Header]
+) -> NoHeader:
+    number, line = next(iter(head.items()))
+    if "\0" in line.strip("\0"):
+        return NoHeader(
+            f"{path} is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8."
+        )
+    message = (
+        f"{path}, line {number}: {one_line(line, 80)!r} starts neither JSON objects nor a table"
+        f" with a column named {' or '.join(columns)}."
+    )
+    if lower_down:
+        message += f" If line {lower_down[0].number} is the header, it has to come first."
+    return NoHeader(message)
+
+
+def _outside_quotes(head: dict[int, str]) -> Iterator[tuple[int, str]]:
+    """Yield the lines that do not continue a quoted cell."""
+    inside = False
+    for number, line in head.items():
+        if not inside:
+            yield number, line
+        if line.count('"') % 2 and (inside or _OPENS_A_QUOTE.search(line)):
+            inside = not inside
 
 
 def _columns_by_number(head: dict[int, str], columns: Collection[str]) -> Header | None:
@@ -83,27 +113,55 @@ def _columns_by_number(head: dict[int, str], columns: Collection[str]) -> Header
     if not prompt or prompt.isdigit() or _USUAL_COLUMNS.intersection(first):
         return None
     names = list(map(str, range(len(first))))
-    return Header(min(head) - 1, delimiter, names, f'{delimiter} "' in "".join(lines))
+    rows = csv.reader(lines, delimiter=delimiter)
+    spaced = any(cell.startswith(' "') for row in rows for cell in row[1:])
+    return Header(min(head) - 1, delimiter, names, len(names), spaced)
 
 
-def _looks_like_a_record(line: str, header: Header) -> bool:
+def _is_a_row(line: str, header: Header, wanted: set[str]) -> bool:
+    """Whether a line above ``header`` belongs to a table of its shape, and so is no title."""
     cells = _cells(line, header.delimiter)
+    names = _without_empty_ends(cells)
     is_prose = f"{header.delimiter} " in line and '"' not in line and not header.spaced
-    return len(cells) == len(header.names) > 1 and all(cells) and not is_prose
+    if len(header.names) == 1:
+        return bool(names)
+    if is_prose or not len(header.names) <= len(cells) or len(names) < 2:
+        return False
+    is_a_header = not wanted.isdisjoint(map(str.lower, names))
+    return is_a_header or (len(names) >= len(header.names) and all(names[1:]))
 
 
-def _possible_headers(head: dict[int, str], wanted: set[str]) -> Iterator[Header]:
-    for number, line in head.items():
-        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+def _has_rows(header: Header, lines: dict[int, str]) -> bool:
+    """Whether the next line has columns too, if ``header`` has several. Else it may be prose."""
+    below = next((line for n, line in lines.items() if n > header.number and line.strip()), "")
+    opens_a_cell = below.count('"') % 2
+    return len(header.names) == 1 or header.delimiter in below or bool(opens_a_cell)
+
+
+def _possible_headers(path: Path, lines: dict[int, str], wanted: set[str]) -> Iterator[Header]:
+    # A header of one column shows no delimiter, so that goes by the file's name.
+    usual = "\t" if ".tsv" in path.name.lower() else ","
+    for number, line in lines.items():
+        for delimiter in sorted(_DELIMITERS, key=lambda d: (-line.count(d), d != usual)):
             cells = _cells(line, delimiter)
             if wanted.intersection(map(str.lower, cells)):
-                yield Header(number, delimiter, cells, f"{delimiter} " in line)
+                names = _without_empty_ends(cells)
+                if names.count("") > 1:
+                    names = [name or unnamed(place) for place, name in enumerate(names)]
+                yield Header(number, delimiter, names, len(cells), _is_spaced(line, delimiter))
                 break
+
+
+def _is_spaced(line: str, delimiter: str) -> bool:
+    _, *rest = re.sub(r'"[^"]*"', "quoted", line).rstrip().split(delimiter)
+    named = list(filter(None, rest))
+    return bool(named) and all(cell.startswith(" ") for cell in named)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    cells = [cell.strip() for cell in row]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+    return [cell.strip() for cell in row]
+
+
+def _without_empty_ends(cells: list[str]) -> list[str]:
+    return cells[: max((place + 1 for place, cell in enumerate(cells) if cell), default=0)]

@@ -1,8 +1,14 @@
-"""The fields of a JSON object, by their dotted names."""
+"""JSON values in one spelling, so that they can be compared, and their fields by dotted names."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 
 import msgspec
+
+
+def canonical(value: object) -> str:
+    """Return a value as JSON with sorted keys, and with 200 for 200.0."""
+    return msgspec.json.encode(_with_whole_numbers(value), order="sorted").decode()
 
 
 def leaves(document: dict[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -11,4 +17,15 @@ def leaves(document: dict[str, object], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, dict) and value:
             yield from leaves(value, f"{prefix}{name}.")
         else:
-            yield prefix + name, msgspec.json.encode(value, order="sorted").decode()
+            yield prefix + name, canonical(value)
+
+
+def _with_whole_numbers(value: object) -> object:
+    match value:
+        case dict(fields):
+            return {name: _with_whole_numbers(each) for name, each in fields.items()}
+        case list(items):
+            return list(map(_with_whole_numbers, items))
+        case float(number) if number.is_integer():
+            return int(Decimal(repr(number)))  # int(1e23) would not be 10**23.
+    return value

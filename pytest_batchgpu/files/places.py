@@ -1,6 +1,8 @@
 """A file's place: a path on this machine, or a URL that fsspec opens, such as s3://bucket/key."""
 
+import contextlib
 import re
+import tempfile
 from pathlib import Path
 from typing import Any, cast
 
@@ -32,6 +34,25 @@ def upload(file: Path, url: Any) -> None:
         url.fs.put_file(str(file), url.path)
     except Exception as error:
         raise SaveError(f"Cannot write to {url}: {one_line(str(error))}") from None
+
+
+def try_to_write(path: Any) -> None:
+    """Raise InputError unless a file can be made beside ``path``."""
+    try:
+        if is_url(path):
+            trial = f"{path.parent.path}/.{path.name}.trial"
+            path.fs.pipe_file(trial, b"")
+            with contextlib.suppress(Exception):  # Not every writer may delete.
+                path.fs.rm_file(trial)
+        else:
+            folder = path.resolve().parent
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+    except Exception as error:  # Each store has errors of its own.
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise InputError(
+            f"Cannot write to {path}: {one_line(cause).rstrip('.')}. Pass another --output."
+        ) from None
 
 
 def same_file(one: Path, other: Path) -> bool:

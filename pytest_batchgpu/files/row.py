@@ -2,12 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from datetime import date
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from msgspec import Struct
 
+from pytest_batchgpu.files.cells import as_text
 from pytest_batchgpu.files.nested import parse_json
+
+Broken = Callable[[str, str], None]
+"""A callback for a row that cannot be read. It gets the row's place and the reason."""
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -51,6 +58,12 @@ def as_id(value: object) -> str | None:
     """The same id for 7, 7.0 and "7"; None for what cannot be an id."""
     if isinstance(value, str):
         return value.strip() or None
+    if is_blank(value) or isinstance(value, bool):
+        return None
     if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
+        return str(int(value))
+    if isinstance(value, Decimal):
+        return str(int(value)) if value == int(value) else str(value)
+    if isinstance(value, int | float):
+        return str(value)
+    return as_text(value) if isinstance(value, UUID | date | bytes) else None

@@ -8,10 +8,10 @@ from typing import Literal
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.database import read_database
-from pytest_batchgpu.files.delimited import Broken, read_delimited
+from pytest_batchgpu.files.delimited import read_delimited
 from pytest_batchgpu.files.lines import join_lines, peek, read_lines
 from pytest_batchgpu.files.nested import parse_json
-from pytest_batchgpu.files.row import Row
+from pytest_batchgpu.files.row import Broken, Row
 
 MAX_DOCUMENT = 256 * 2**20
 """Characters in a file that is one JSON document, and so must be held whole."""
@@ -47,7 +47,9 @@ def read_rows(
         on_torn(where)
 
     if _is_parquet(path):
-        yield from _parquet(path, broken)
+        from pytest_batchgpu.files.parquet_reader import read_parquet  # pyarrow is slow to import.
+
+        yield from read_parquet(path, broken)
         return
     if is_sqlite(path):
         yield from read_database(path, columns, preferred, broken)
@@ -143,6 +145,10 @@ def _document(
         line, why = _explain(error)
         broken(f"{path}, line {start - 1 + line}", why)
         return
+    if isinstance(value, dict) and _holds_columns(value):
+        raise InputError(
+            f'{path} holds a table column by column. Save it with to_json(orient="records").'
+        )
     if isinstance(value, dict):
         lists = [item for item in value.values() if isinstance(item, list)]
         is_a_record = Row("", value).name_of(columns) or len(lists) != 1
@@ -154,23 +160,15 @@ def _document(
             broken(f"{path}, item {number}", "not a JSON object")
 
 
+def _holds_columns(document: dict[str, object]) -> bool:
+    """Whether it is a data frame as pandas saves one by default. That would pass for one row."""
+    labels = [[*each] if isinstance(each, dict) else [] for each in document.values()]
+    return bool(labels and labels[0]) and all(
+        each == labels[0] and all(map(str.isdigit, each)) for each in labels
+    )
+
+
 def _explain(error: ValueError) -> tuple[int, str]:
     """Split the parser's message into the line of the text that it names, and the cause."""
     cause, _, place = str(error).partition(" at line ")
     return int(place.partition(" ")[0] or 1), f"not valid JSON ({cause})"
-
-
-def _parquet(path: Path, broken: Broken) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    if not path.is_file():
-        raise InputError(f"Cannot read {path}: no such file. Check the path.")
-    try:
-        with path.open("rb") as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            batches = table.iter_batches(1024, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, fields in enumerate(rows, 1):
-                yield Row(f"{path}, row {number}", fields)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        broken(str(path), f"not a whole Parquet file ({error})")

@@ -3,43 +3,27 @@
 import csv
 import gzip
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import msgspec
-
-from pytest_batchgpu.files.cells import escaped
+from pytest_batchgpu.files.cells import Chunks, as_json, as_text, escaped
 from pytest_batchgpu.files.rows import suffix_of
 
-Fields = dict[str, Any]
-Chunks = Callable[[], Iterator[list[Fields]]]
-"""Yields all the rows, a few at a time. Finding the columns takes one call, and writing another."""
 
-_encode = msgspec.json.Encoder(enc_hook=str, decimal_format="number").encode
-
-
-def write_table(file: BinaryIO, name: Path, chunks: Chunks, like: Sequence[Path] = ()) -> None:
-    """Write in the format of ``name``. Columns that the files ``like`` have keep their types."""
+def write_table(file: BinaryIO, name: Path, chunks: Chunks, originals: Sequence[Path] = ()) -> None:
+    """Write in the format of ``name``. ``originals`` are the rows' own Parquet files."""
     if suffix_of(name) == ".parquet":
-        from pytest_batchgpu.files.parquet import write_parquet
+        from pytest_batchgpu.files.parquet_writer import write_parquet
 
-        write_parquet(file, chunks, like)
+        write_parquet(file, chunks, originals)
     elif name.suffix.lower() == ".gz":
         with gzip.open(file, "wb") as compressed:
             write_table(compressed, name.with_suffix(""), chunks)  # type: ignore[arg-type]
     elif suffix_of(name) in (".csv", ".tsv"):
         _write_csv(file, chunks, "," if suffix_of(name) == ".csv" else "\t")
     else:
-        file.writelines(_encode(row) + b"\n" for chunk in chunks() for row in chunk)
-
-
-def as_text(value: object) -> str:
-    """Return a text as it is, and anything else as JSON. A date has no quotes."""
-    if isinstance(value, str):
-        return value
-    encoded = _encode(value).decode()
-    return msgspec.json.decode(encoded, type=str) if encoded.startswith('"') else encoded
+        file.writelines(as_json(row) + b"\n" for chunk in chunks() for row in chunk)
 
 
 def _write_csv(file: BinaryIO, chunks: Chunks, delimiter: str) -> None:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.base import Engine
-from pytest_batchgpu.engines.protocol import Body, Completion
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.load import Reading
-from pytest_batchgpu.routes.answers import fault_in, text_of
+from pytest_batchgpu.routes.exchange import Body, Reply, Request
+from pytest_batchgpu.routes.table import request_for
 from pytest_batchgpu.settings.schema import Feed
 from pytest_batchgpu.tasks import all_to_end, first_to_end
 
@@ -35,10 +35,13 @@ class LoadPattern:
     """Concurrent callers each submit this many, and their records share the batch."""
 
 
-class Result(NamedTuple):
+class Sent(NamedTuple):
+    """A request and its reply. Reading that can be slow, so it is left to another thread."""
+
     position: int
     started: float
-    completion: Completion
+    request: Request
+    reply: Reply
 
 
 @dataclass
@@ -56,7 +59,7 @@ class Feeder:
         self,
         engine: Engine,
         pattern: LoadPattern,
-        emit: Callable[[Result], None],
+        emit: Callable[[Sent], None],
         observed: Observed,
     ) -> None:
         self._engine = engine
@@ -116,21 +119,18 @@ class Feeder:
         # with the time that we take to open all the others' connections.
         async with self._starting:
             await asyncio.sleep(0)
+        request = request_for(body, timed=True)
         started = time.monotonic()
-        completion = await self._engine.complete(body)
+        reply = await self._engine.send(request)
         self._in_flight -= 1
         self._finished += 1
         if due is not None and due < started:
-            completion.latency_s += started - due
-            if completion.ttft_s is not None:
-                completion.ttft_s += started - due
+            reply.latency_s += started - due
+            if reply.ttft_s is not None:
+                reply.ttft_s += started - due
             started = due
-        choices = completion.every_choice
-        completion.error = completion.error or fault_in(body, choices)
-        if choices[0].tool_calls:
-            completion.text = text_of(choices[0])
-        self._failed |= completion.error is not None
-        self._emit(Result(position, started, completion))
+        self._failed |= reply.status != 200
+        self._emit(Sent(position, started, request, reply))
 
     async def _watch(self, stall_timeout_s: float) -> None:
         seen = -1

@@ -3,19 +3,21 @@
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import structs
 
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.devices import Devices
-from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Tokens, TokenScore
+from pytest_batchgpu.engines.protocol import Completion, EngineInfo, TokenScore
 from pytest_batchgpu.engines.timeouts import reset_in_time, score_in_time, start_in_time
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
 from pytest_batchgpu.process.open_files import allow_connections
-from pytest_batchgpu.rig.feeder import Feeder, LoadPattern, Observed, Result
+from pytest_batchgpu.rig.feeder import Feeder, LoadPattern, Observed, Sent
 from pytest_batchgpu.rig.loop import HEARTBEAT_S, Loop
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.table import CHAT, route_of
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.telemetry.sampler import Sampler
@@ -27,6 +29,12 @@ if TYPE_CHECKING:
 
 DEFAULT_BATCH_SIZE = 256
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
+
+
+class Result(NamedTuple):
+    position: int
+    started: float
+    completion: Completion
 
 
 class EngineHandle:
@@ -151,7 +159,7 @@ class EngineHandle:
         """Yield results as they come. ``bodies`` is read on the loop's thread, as room is made."""
         self._refuse_if_stopped()
         allow_connections(pattern.batch_size)
-        results: queue.SimpleQueue[Result | None] = queue.SimpleQueue()
+        results: queue.SimpleQueue[Sent | None] = queue.SimpleQueue()
         feeder = Feeder(self.engine, pattern, results.put, observed)
         with self._sampler.phase("computing"):
             self._observing = observed
@@ -163,12 +171,13 @@ class EngineHandle:
                 while True:
                     self._loop.heartbeat()
                     try:
-                        result = results.get(timeout=HEARTBEAT_S)
+                        sent = results.get(timeout=HEARTBEAT_S)
                     except queue.Empty:
                         continue
-                    if result is None:
+                    if sent is None:
                         break
-                    yield result
+                    completion = Completion.of(sent.request, sent.reply)
+                    yield Result(sent.position, sent.started, completion)
                 feeding.result()
             except BaseException:
                 self._abandoned = True

@@ -1,1 +1,1 @@
-"""The API paths that a batch can use: how a reply is read, and whether it is an answer."""
+"""Requests and replies on each API path. ``reader.read`` decides whether a reply is an answer."""

@@ -1,16 +1,22 @@
-"""Reads a whole reply to a chat or to a plain completion."""
-
-from typing import Any
+"""Decodes a whole reply to a chat or to a plain completion."""
 
 import msgspec
 
-from pytest_batchgpu.routes.reading import Body, Choice, Reading, ToolCall, objects_in
+from pytest_batchgpu.routes.answer import Answer, Choice, Tokens, ToolCall
+from pytest_batchgpu.routes.exchange import Body, objects_in
+from pytest_batchgpu.routes.payload import Message, Payload, PayloadChoice
+
+_NO_MESSAGE = Message()
 
 
-def read(_request: Body, reply: Body) -> Reading:
-    choices = list(map(_choice, objects_in(reply.get("choices"))))
-    calls = [call.arguments for choice in choices for call in choice.tool_calls]
-    return Reading(choices=choices, traces=[*(choice.text for choice in choices), *calls])
+def decode(request: Body, reply: Payload) -> Answer:
+    answer = Answer(choices=list(map(_choice, reply.choices or ())))
+    for choice in answer.choices:
+        answer.traces.append(choice.text)
+        answer.traces += [call.arguments for call in choice.tool_calls]
+    if reply.choices and reply.choices[0].token_ids:
+        answer.tokens = _tokens(request, reply, reply.choices[0])
+    return answer
 
 
 def text_in(content: object) -> str:
@@ -32,11 +38,18 @@ def call_in(call: Body) -> ToolCall:
     return ToolCall(text_in(fields.get("name")), text)
 
 
-def _choice(choice: Body) -> Choice:
-    message: Any = choice.get("message")
-    message = message if isinstance(message, dict) else {}
-    text = text_in(message.get("content") or choice.get("text"))
-    if isinstance(audio := message.get("audio"), dict):
-        text = text or text_in(audio.get("transcript")) or "(audio)"
-    calls = objects_in(message.get("tool_calls") or [message.get("function_call")])
-    return Choice(text, list(map(call_in, calls)), text_in(choice.get("finish_reason")) or None)
+def _choice(choice: PayloadChoice) -> Choice:
+    message = choice.message or _NO_MESSAGE
+    text = text_in(message.content or choice.text)
+    if isinstance(message.audio, dict):
+        text = text or text_in(message.audio.get("transcript")) or "(audio)"
+    calls = message.tool_calls or ([message.function_call] if message.function_call else [])
+    return Choice(text, list(map(call_in, calls)), choice.finish_reason or None)
+
+
+def _tokens(request: Body, reply: Payload, first: PayloadChoice) -> Tokens | None:
+    prompt = reply.prompt_token_ids or first.prompt_token_ids
+    output = first.token_ids or []
+    if not prompt or len(output) != reply.count("completion_tokens"):  # A hidden thought is a gap.
+        return None
+    return Tokens(prompt, output, model=request.get("model"))

@@ -20,3 +20,9 @@ def began_in_a_thought(answer: str) -> bool:
     """Whether the answer closes a thought that it never opened, so that its prompt did."""
     before, closed, _ = answer.partition(_CLOSE)
     return bool(closed) and _OPEN not in before
+
+
+def is_only_a_thought(output: str) -> bool:
+    """Whether nothing follows its reasoning. An output that is JSON has tags only as text."""
+    has_a_tag = "think>" in output
+    return has_a_tag and not visible_part(output).strip() and output.lstrip()[0] not in "{["

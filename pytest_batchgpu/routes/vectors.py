@@ -1,4 +1,4 @@
-"""Reads the routes whose answers are numbers: embeddings, scores and rankings."""
+"""Decodes the routes whose answers are numbers: embeddings, scores and rankings."""
 
 import base64
 from collections.abc import Sequence
@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pytest_batchgpu.routes.reading import Body, Numbers, Reading, objects_in
+from pytest_batchgpu.routes.answer import Answer, Numbers
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.payload import Payload, items_in
 from pytest_batchgpu.routes.sketch import Floats
 
 _QUERIES = ("text_1", "queries", "data_1")
 _DOCUMENTS = ("text_2", "documents", "items", "data_2")
+_MISLABELLED = "the indices of the {} repeat or have gaps, so their texts are not known"
 
 
 def trace_of(vector: Sequence[Any]) -> str:
@@ -18,49 +21,54 @@ def trace_of(vector: Sequence[Any]) -> str:
     return np.asarray(vector[:8], np.float32).tobytes().hex()
 
 
-def read_embeddings(request: Body, reply: Body) -> Reading:
-    rows = [each.get("embedding") for each in _in_order(reply.get("data"))]
+def decode_embeddings(request: Body, reply: Payload) -> Answer:
+    if (items := _in_order(items_in(reply.data))) is None:
+        return Answer(fault=_MISLABELLED.format("embeddings"))
+    rows = [each.get("embedding") for each in items]
     if fault := _wrong_count(len(rows), _count(request.get("input")), "embeddings"):
-        return Reading(fault=fault)
+        return Answer(fault=fault)
     vectors = _numbers([vector for row in rows for vector in _vectors_in(row, request)])
     if vectors is None or vectors.ndim != 2:
-        return Reading(fault="an embedding is not a list of finite numbers")
+        return Answer(fault="an embedding is not a list of finite numbers")
     if not vectors.any(axis=1).all():
-        return Reading(fault="an embedding is all zeros")
+        return Answer(fault="an embedding is all zeros")
     if (asked := request.get("dimensions")) not in (None, vectors.shape[1]):
-        return Reading(fault=f"an embedding has {vectors.shape[1]} dimensions, and not {asked}")
+        return Answer(fault=f"an embedding has {vectors.shape[1]} dimensions, and not {asked}")
     traces = [trace_of(list(vectors[0, :8])), *(row for row in rows[:1] if isinstance(row, str))]
-    return Reading(numbers=Numbers("embedding", vectors), traces=traces)
+    return Answer(numbers=Numbers("embedding", vectors), traces=traces)
 
 
-def read_scores(request: Body, reply: Body) -> Reading:
+def decode_scores(request: Body, reply: Payload) -> Answer:
     counts = [_count(request[name]) for name in (*_QUERIES, *_DOCUMENTS) if name in request]
-    scores = [each.get("score") for each in _in_order(reply.get("data"))]
-    return _scores(scores, max(filter(None, counts), default=None))
+    if (items := _in_order(items_in(reply.data))) is None:
+        return Answer(fault=_MISLABELLED.format("scores"))
+    return _scores([each.get("score") for each in items], max(filter(None, counts), default=None))
 
 
-def read_ranking(request: Body, reply: Body) -> Reading:
-    documents, best = _count(request.get("documents")), request.get("top_n")
-    results = _in_order(reply.get("results"))
-    ranked = {each.get("index") for each in results if isinstance(each.get("index"), int)}
-    if documents and len(ranked.intersection(range(documents))) < len(results):
-        return Reading(fault="the ranking repeats a document, or has one that was not sent")
-    ranking = None
+def decode_ranking(request: Body, reply: Payload) -> Answer:
+    documents = _count(request.get("documents"))
+    results = items_in(reply.results)
+    ranking = [each["index"] for each in results if isinstance(each.get("index"), int)]
+    known = {index for index in ranking if 0 <= index < (documents or index + 1)}
+    if len(known) < len(results):
+        return Answer(fault="the ranking repeats a document, or has one that was not sent")
+    scores = [each.get("relevance_score") for each in results]
+    best = request.get("top_n")
     if documents and isinstance(best, int) and 0 < best < documents:
         # A near tie can change which documents make the cut, and hardly changes the best scores.
-        documents, results = best, objects_in(reply.get("results"))
-        ranking = [each["index"] for each in results]
-    return _scores([each.get("relevance_score") for each in results], documents, ranking)
+        return _scores(scores, best, ranking)
+    by_document = dict(zip(ranking, scores, strict=True))
+    return _scores([by_document[index] for index in sorted(ranking)], documents)
 
 
-def _scores(scores: list[Any], wanted: int | None, ranking: list[int] | None = None) -> Reading:
+def _scores(scores: list[Any], wanted: int | None, ranking: list[int] | None = None) -> Answer:
     if fault := _wrong_count(len(scores), wanted, "scores"):
-        return Reading(fault=fault)
+        return Answer(fault=fault)
     if (values := _numbers(scores)) is None or values.ndim != 1:
-        return Reading(fault="a score is not a finite number")
+        return Answer(fault="a score is not a finite number")
     if not values.any():
-        return Reading(fault="every score is zero")
-    return Reading(numbers=Numbers("scores", values[:, None], ranking))
+        return Answer(fault="every score is zero")
+    return Answer(numbers=Numbers("scores", values[:, None], ranking))
 
 
 def _wrong_count(found: int, wanted: int | None, what: str) -> str | None:
@@ -77,10 +85,17 @@ def _count(inputs: object) -> int | None:
     return 1 if inputs else None
 
 
-def _in_order(items: object) -> list[Body]:
-    found = objects_in(items)
-    indexed = all(isinstance(each.get("index"), int) for each in found)
-    return sorted(found, key=lambda each: each["index"]) if indexed else found
+def _in_order(items: list[Body]) -> list[Body] | None:
+    """Sort the items by their indices, if they have any. Return None unless those are 0 to N-1."""
+    indices = [each.get("index") for each in items]
+    if indices and indices[0] is None and isinstance(indices[-1], int):
+        indices[0] = 0  # Servers built on Protocol Buffers leave a zero out.
+    if all(index is None for index in indices):
+        return items
+    by_index = {n: item for n, item in zip(indices, items, strict=True) if isinstance(n, int)}
+    if by_index.keys() != set(range(len(items))):
+        return None
+    return [by_index[index] for index in range(len(items))]
 
 
 def _vectors_in(embedding: object, request: Body) -> list[Any]:

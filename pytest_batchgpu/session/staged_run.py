@@ -17,7 +17,7 @@ from pytest_batchgpu.evidence.requests import MOST_REQUESTS, SavedRequest, write
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.tuning import Tuning
-from pytest_batchgpu.evidence.writer import RunWriter
+from pytest_batchgpu.evidence.writer import HOME, RunWriter
 from pytest_batchgpu.plan import check_stage_exists
 from pytest_batchgpu.report.document import Report, build_report
 from pytest_batchgpu.report.files import (
@@ -80,7 +80,8 @@ class StagedRun:
         state.settings = with_one_of(self._workload.own_models, state.settings)
         reruns = config.getoption("lf", False) or config.getoption("stepwise", False)
         self._session = SessionRecord(narrowed=bool(reruns))
-        state.notes += gates_left_off(state.settings)
+        self._notes_on_the_data = list(map(Redactor(state.settings), self._workload.notes))
+        state.notes += [*self._notes_on_the_data, *gates_left_off(state.settings)]
         self.run.notes, self.run.arguments = state.notes, state.arguments
         self.items = GateItems(self.run, self._session, Redactor(state.settings))
         self._open: tuple[RunWriter, StageCollector] | None = None
@@ -113,7 +114,9 @@ class StagedRun:
         route = f"at {', '.join(settings.urls)}" if settings.urls else f"on {settings.engine}"
         subject = f"{settings.model or 'the model'} {route}"
         plan = [f"  {_describe(stage)}" for stage in asked_stages(self.run)]
-        return [escape_controls(f"batchgpu: {subject}, with {self.run.fingerprint.dataset}"), *plan]
+        notes = [f"batchgpu: {note}" for note in self._notes_on_the_data]
+        lines = [f"batchgpu: {subject}, with {self.run.fingerprint.dataset}", *plan, *notes]
+        return list(map(escape_controls, lines))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -144,7 +147,7 @@ class StagedRun:
     def _start(self) -> None:
         state, settings = self._state, self._state.settings
         try:
-            home = self._config.invocation_params.dir / ".batchgpu"
+            home = self._config.invocation_params.dir / HOME
             writer = RunWriter(self.run, self._session, home)
             self.run.name = writer.folder.name
             self._save_progress(writer)

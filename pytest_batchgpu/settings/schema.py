@@ -181,6 +181,7 @@ class Candidate(Section, frozen=True):
     name: Annotated[str, Meta(min_length=1, max_length=60)]
     batch_size: Count | None = None
     model: str | None = None
+    model_aliases: tuple[str, ...] = ()
     engine: str | None = None
     url: str | list[str] | None = None
     api_key_env: str | None = None
@@ -203,6 +204,7 @@ class Tune(Section, frozen=True):
 
 class Settings(Section, frozen=True):
     model: str | None = None
+    model_aliases: tuple[str, ...] = ()
     engine: str | None = None
     url: str | Annotated[list[str], Meta(min_length=1)] | None = None
     api_key_env: str | None = None

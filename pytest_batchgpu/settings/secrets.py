@@ -1,6 +1,7 @@
 """Finds the keys and passwords of a run, so that nothing it writes holds one."""
 
 import base64
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,12 @@ import msgspec
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.text import CUT_MARK
 
+HOW_TO_GIVE_A_KEY = (
+    "Export the server's key as BATCHGPU_API_KEY, or name its variable in api_key_env."
+    " OPENAI_API_KEY is sent only to OpenAI, or to the server in OPENAI_BASE_URL"
+)
 _KEY_VARIABLES = ("BATCHGPU_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
 _NAME = r"(?:(?:api|access|secret)[-_]?keys?|token|password|secret)"
 _LEADS = (
@@ -28,16 +34,42 @@ _MAY_HOLD_A_SECRET = {
 }  # fmt: skip
 _SHORTEST = 6
 """The shortest secret that is hidden in any text. Shorter ones, like "EMPTY", are also words."""
+_SHORTEST_START = 4
 
 
-def api_key(settings: Settings) -> str | None:
+def api_key(settings: Settings, url: str | None = None) -> str | None:
+    """Return the key for the server at ``url``, or else for one that we start."""
     if settings.api_key_env and not os.environ.get(settings.api_key_env):
         raise InputError("The variable that api_key_env names is not set. Export the key in it.")
-    for name in [settings.api_key_env] if settings.api_key_env else _KEY_VARIABLES:
+    names = [name for name in _KEY_VARIABLES if name != "OPENAI_API_KEY" or _is_for_openai(url)]
+    for name in [settings.api_key_env] if settings.api_key_env else names:
         if key := os.environ.get(name, "").strip():
             if not (key.isascii() and key.isprintable()):
                 raise InputError(f"{name} holds characters that no API key has. Export it again.")
             return key
+    return None
+
+
+def _is_for_openai(url: str | None) -> bool:
+    """Whether the user has meant OPENAI_API_KEY for this server. Many keep it exported for good."""
+    server = _origin(url or "")
+    if server is None:
+        return False
+    scheme, host, _ = server
+    if scheme == "https" and f".{host}".endswith(".api.openai.com"):
+        return True
+    return server == _origin(os.environ.get("OPENAI_BASE_URL", "").strip())
+
+
+def _origin(url: str) -> tuple[str, str, int] | None:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.hostname:
+            return (
+                parts.scheme,
+                parts.hostname,
+                parts.port or (443 if parts.scheme == "https" else 80),
+            )
     return None
 
 
@@ -50,7 +82,7 @@ def basic_login(url: SplitResult) -> str | None:
 
 
 class Redactor:
-    """Replaces the run's secrets with ``***``."""
+    """Replaces the run's secrets with ``***``, also in a text that was shortened first."""
 
     def __init__(self, settings: Settings, *arguments: object) -> None:
         """``arguments`` are those of a command, whose URLs can hold secrets too."""
@@ -62,7 +94,16 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, "***")
+        if self.secrets and CUT_MARK in text:
+            *cut, last = text.split(CUT_MARK)
+            text = CUT_MARK.join([*map(self._hide_the_start_of_a_secret, cut), last])
         return text
+
+    def json(self, body: bytes) -> bytes:
+        """Redact a reply. JSON can spell a key's characters as escapes, so those go first."""
+        with contextlib.suppress(ValueError, RecursionError):
+            body = msgspec.json.encode(msgspec.json.decode(body))
+        return self(body.decode(errors="replace")).encode()
 
     def settings(self, settings: Settings) -> Settings:
         table = msgspec.to_builtins(settings)
@@ -73,6 +114,14 @@ class Redactor:
 
     def arguments(self, arguments: Iterable[str]) -> list[str]:
         return [self._walk("", argument) for argument in arguments]
+
+    def _hide_the_start_of_a_secret(self, shortened: str) -> str:
+        for secret in self.secrets:
+            if secret[:_SHORTEST_START] in shortened[-len(secret) :]:
+                for length in range(len(secret), _SHORTEST_START - 1, -1):
+                    if shortened.endswith(secret[:length]):
+                        return f"{shortened[:-length]}***"
+        return shortened
 
     def _walk(self, name: str, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,5 +1,6 @@
 """Finds the settings file, and lays command-line values over it."""
 
+import contextlib
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -35,6 +36,26 @@ def load_settings(
     table = (_table_of(base) if base else {}) | table
     given = {key: value for key, value in options.items() if value is not None}
     return _with(_making_room_for(given, table) | given, assignments)
+
+
+def paths_in_settings(
+    file: Path | None,
+    options: Mapping[str, object],
+    assignments: Iterable[str],
+    *,
+    search_from: Path | None,
+) -> dict[str, Path]:
+    """Return the paths that the keys of ``options`` are set to, however wrong the rest may be."""
+    table: dict[str, Any] = {}
+    with contextlib.suppress(InputError):
+        if file := file or (search_from and pyproject_with_settings(search_from)):
+            table = _read_file(file)
+    table |= {key: value for key, value in options.items() if value is not None}
+    for key, _, text in (assignment.partition("=") for assignment in assignments):
+        table[key.strip()] = _value(key.strip(), text)
+    expand_home(table)
+    found = {key: table.get(key) for key in options}
+    return {key: Path(path).resolve() for key, path in found.items() if path and type(path) is str}
 
 
 def settings_of(candidate: Candidate, reference: Settings) -> Settings:

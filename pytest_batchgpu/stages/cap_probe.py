@@ -4,10 +4,10 @@ An engine's figures look the same when it is at a cap as when its prefill budget
 prompts fill neither that budget nor the cache, so an engine that queues them too has a cap.
 """
 
-from pytest_batchgpu.engines.protocol import Body
 from pytest_batchgpu.evidence.load import EngineLoad, summarise_load
 from pytest_batchgpu.rig.feeder import LoadPattern, Observed
 from pytest_batchgpu.rig.handle import EngineHandle
+from pytest_batchgpu.routes.exchange import Body
 
 _TOKENS = 64
 """Long enough for the last request to arrive before the first one ends."""

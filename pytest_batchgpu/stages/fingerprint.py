@@ -19,7 +19,7 @@ from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.telemetry.nvml import GpuInfo
-from pytest_batchgpu.workload.prompts import TEXT_FIELDS, Prompter
+from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload, digest
 
@@ -49,7 +49,7 @@ def fingerprint_of_the_setup(
         engine_command=settings.engine_command,
         feed=settings.feed,
         seed=settings.seed,
-        prompt_hash=digest([prompter.template, prompter.system, prompter.chat, examples]),
+        prompt_hash=digest([prompter.template.text, prompter.system, prompter.chat, examples]),
         sampling=_sampling(prompter, first),
         hardware=_hardware(settings, machine),
         driver=machine.driver if uses_local_gpus(settings) else None,
@@ -63,8 +63,7 @@ def _sampling(prompter: Prompter, first: Record) -> dict[str, object]:
     own = (first.body or {}).keys() - {*prompter.sampling, "url", "model"}
     return {
         key: digest([value]) if key in own and isinstance(value, str | list | dict) else value
-        for key, value in prompter.body(first).items()
-        if key not in ("messages", *TEXT_FIELDS)
+        for key, value in prompter.options_for(first).items()
     }
 
 
@@ -76,6 +75,8 @@ def describe_engine(run: Run, engine: EngineHandle) -> None:
         run.fingerprint.visible_gpus, run.fingerprint.hardware = run.fingerprint.hardware, used
     run.context_limit = settings.context_limit or info.context_limit
     run.cache_tokens, run.replicas = info.cache_tokens, info.replicas
+    run.model_aliases = [*settings.model_aliases, *info.aliases]
+    run.is_a_deployment = info.is_a_deployment
     run.fingerprint.model, run.fingerprint.revision = info.model, info.revision
     run.fingerprint.engine_version, run.fingerprint.dtype = info.version, info.dtype
     names = [name for replica in info.replicas for name in replica.gpu_names]
@@ -86,7 +87,7 @@ def describe_engine(run: Run, engine: EngineHandle) -> None:
 def hashed_texts(run: Run, engine: EngineHandle, prompter: Prompter) -> dict[str, str]:
     """Add the chat template to the fingerprint, and return the texts behind its hashes."""
     examples = [f"{example.question}\n{example.answer}" for example in prompter.examples]
-    texts = {"prompt_hash": "\n".join([prompter.system or "", *examples, prompter.template])}
+    texts = {"prompt_hash": "\n".join([prompter.system or "", *examples, prompter.template.text])}
     if template := engine.render({**prompter.sampling, **BLANK_CHAT}):
         run.fingerprint.chat_template_hash = digest([template])
         texts["chat_template_hash"] = template

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from pytest_batchgpu.engines.protocol import Tokens
 from pytest_batchgpu.evidence.margins import SAMPLE, lot
 from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.routes.answer import Tokens
 
 
 @dataclass(order=True)

@@ -32,7 +32,8 @@ def prepare(
     settings: Settings, through: int, machine: GpuInfo, *, demo: bool, tuning: Tuning | None = None
 ) -> tuple[Run, Workload]:
     check_job(settings.job)
-    api_key(settings)
+    for url in settings.urls or [""]:
+        api_key(settings, url)
     workload = load_workload(settings)
     _check_requests(settings, workload.prompter, workload.records)
     plan = make_plan(settings, len(workload), through, paced=tuning is not None)
@@ -50,7 +51,7 @@ def prepare(
         has_gold=workload.has_gold,
         questions=_questions(plan, workload),
         tuning=tuning,
-        template=workload.prompter.template,
+        template=workload.prompter.template.text,
         fingerprint=fingerprint(public, workload, machine),
     )
     refuse_unchecked_limits(run)
@@ -60,7 +61,8 @@ def prepare(
         real = attach_real_input(run, settings, workload.prompter)
         run.reading_s = (time.monotonic() - began) / len(real.lengths)
         _check_requests(settings, workload.prompter, real.sample)
-        workload = replace(workload, real_input=real)
+        notes = list(dict.fromkeys([*workload.notes, *real.notes]))
+        workload = replace(workload, real_input=real, notes=notes)
     if settings.baseline:
         attach_baseline(run, Path(settings.baseline))
     if tuning and tuning.reference:

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from pytest_batchgpu.engines.protocol import Completion
 from pytest_batchgpu.evidence.prompts import CutPrompt
 from pytest_batchgpu.rig.handle import EngineHandle
+from pytest_batchgpu.routes.exchange import Body, objects_in
+from pytest_batchgpu.routes.requests import prompt_length
+from pytest_batchgpu.routes.shortening import SHORTEST_CUT_TOKENS, allows_shortening
 from pytest_batchgpu.workload.filler import filler
-from pytest_batchgpu.workload.prompts import prompt_length
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload
 
 CAUTIOUS_CHARS_PER_TOKEN = 3.0
-_SHORTEST_CUT_TOKENS = 256
-"""No server cuts a prompt shorter. A smaller count that never changes is a made-up one."""
 _SAMPLE_CHARS = 2000
+_ADDED_CHARS = 200
 
 
 def size_up(engine: EngineHandle, workload: Workload, record: Record, added: int = 0) -> Completion:
@@ -24,16 +25,36 @@ def size_up(engine: EngineHandle, workload: Workload, record: Record, added: int
 
 
 def find_a_cut_prompt(engine: EngineHandle, workload: Workload) -> CutPrompt | None:
-    """Lengthen the longest prompt a little. If its count of tokens stays, the server cuts it."""
+    """Lengthen the longest prompt a little. If its count of tokens stays, the server cuts it.
+
+    Some servers drop whole earlier messages, so a chat is also lengthened at its first turn.
+    """
     real = workload.real_input.longest[:1] if workload.real_input else []
     lengths = ((prompt_length(workload.request(r)), r) for r in (*workload.records, *real))
     chars, longest = max(lengths, key=lambda each: each[0])
-    if chars < _SAMPLE_CHARS or "truncate_prompt_tokens" in workload.request(longest):
+    body = workload.request(longest)
+    if chars < _SAMPLE_CHARS or allows_shortening(body):
         return None
-    before, after = (size_up(engine, workload, longest, added).prompt_tokens for added in (0, 200))
-    if before and after and before >= _SHORTEST_CUT_TOKENS and abs(after - before) <= 2:
-        return CutPrompt(id=longest.id, chars=chars, tokens=before)
+    more = filler(_ADDED_CHARS, seed="sizing")
+    longer = [workload.prompter.body(longest, more), *_with_a_longer_first_turn(body, more)]
+    results = engine.generate([body, *longer], batch_size=1, max_tokens=1)
+    before, *afters = (result.prompt_tokens for result in results)
+    # A tiny count that never changes is a made-up one, unless an earlier turn explains it.
+    if before and (before >= SHORTEST_CUT_TOKENS or afters[0] != before):
+        for after in filter(None, afters):
+            if after <= before + 2:
+                return CutPrompt(id=longest.id, chars=chars, tokens=before)
     return None
+
+
+def _with_a_longer_first_turn(body: Body, more: str) -> list[Body]:
+    """Return the chat with more text in its first user message, if that is not also its last."""
+    messages = objects_in(body.get("messages"))
+    users = [n for n, message in enumerate(messages) if message.get("role") == "user"]
+    if len(users) < 2 or not isinstance(text := messages[users[0]].get("content"), str):
+        return []
+    messages[users[0]] = messages[users[0]] | {"content": f"{more}\n\n{text}"}
+    return [body | {"messages": messages}]
 
 
 @dataclass

@@ -9,15 +9,16 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from pytest_batchgpu.engines.protocol import Body
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.load import summarise_load
 from pytest_batchgpu.evidence.run import Stage
 from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
 from pytest_batchgpu.evidence.writer import RunWriter
-from pytest_batchgpu.rig.feeder import LoadPattern, Observed, Result
-from pytest_batchgpu.rig.handle import EngineHandle
+from pytest_batchgpu.rig.feeder import LoadPattern, Observed
+from pytest_batchgpu.rig.handle import EngineHandle, Result
 from pytest_batchgpu.rig.watchdog import Watchdog
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.requests import prompt_parts
 from pytest_batchgpu.routes.table import Route, route_of
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stages.kept_tokens import KeptTokens
@@ -25,7 +26,6 @@ from pytest_batchgpu.stages.thinking import Thinking
 from pytest_batchgpu.stats import percentile
 from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.workload.decoding import is_all_text, is_plainly_greedy
-from pytest_batchgpu.workload.prompts import prompt_parts
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.score import Score
 from pytest_batchgpu.workload.workload import Workload
@@ -142,7 +142,7 @@ class Recorder:
         text, error = completion.text, completion.error
         score = Score(None, None if record.answer is None else False)
         scorer, older = self._workload.scorer, None
-        thinking = error is None and self.thinking.was_cut_off(completion)
+        thinking = self.thinking.was_cut_off(completion)
         if error is None and not thinking:
             try:
                 score = scorer.score(text, record)

@@ -6,13 +6,14 @@ from contextlib import contextmanager
 
 from pytest_batchgpu import checks
 from pytest_batchgpu.checks.pairs import pairing
-from pytest_batchgpu.engines.protocol import Tokens, TokenScore
+from pytest_batchgpu.engines.protocol import TokenScore
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.margins import CLIP, Scored
 from pytest_batchgpu.evidence.probe import SCORED_ANSWERS
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.rig.handle import EngineHandle
+from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.stages.kept_tokens import Kept, KeptTokens
 from pytest_batchgpu.stages.recorder import Meter

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.capacity import REMEDIABLE, needs_a_probe
 from pytest_batchgpu.checks.steady import steady_pace
-from pytest_batchgpu.engines.protocol import Body
 from pytest_batchgpu.errors import Dropped, EngineError
 from pytest_batchgpu.evidence.load import summarise_load
 from pytest_batchgpu.evidence.run import Run
@@ -16,12 +15,13 @@ from pytest_batchgpu.evidence.tuning import Pace, Tuning
 from pytest_batchgpu.plan import with_batch_size
 from pytest_batchgpu.rig.feeder import LoadPattern, Observed
 from pytest_batchgpu.rig.handle import EngineHandle
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.requests import prompt_length
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.stages.cap_probe import probe_for_a_cap
 from pytest_batchgpu.stages.laps import laps
 from pytest_batchgpu.stages.prepare import plan_again
 from pytest_batchgpu.steps import SOAK
-from pytest_batchgpu.workload.prompts import prompt_length
 from pytest_batchgpu.workload.workload import Workload
 
 _WAVES, _FEWEST_RECORDS, _LEAST_S = 3, 40, 0.7

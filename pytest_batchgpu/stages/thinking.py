@@ -6,7 +6,7 @@ Such an answer has neither tag when it is cut off, and would be scored on its ha
 from collections.abc import Iterable, Iterator
 
 from pytest_batchgpu.engines.protocol import Completion
-from pytest_batchgpu.rig.feeder import Result
+from pytest_batchgpu.rig.handle import Result
 from pytest_batchgpu.routes.thoughts import began_in_a_thought, ends_in_a_thought
 
 _MOST_HELD = 32

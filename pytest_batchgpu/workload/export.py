@@ -12,8 +12,8 @@ from pytest_batchgpu.files.places import place
 from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.files.rows import form_of, suffix_of
 from pytest_batchgpu.settings.schema import Data, Settings
+from pytest_batchgpu.workload.dataset import ID_FIELDS
 from pytest_batchgpu.workload.record import Record
-from pytest_batchgpu.workload.sources import ID_FIELDS, gold_field
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -46,7 +46,8 @@ def export_rows(records: Sequence[Record], settings: Settings, folder: Path) -> 
 
 def _row(record: Record, data: Data) -> dict[str, Any]:
     """Return the record's row with an id, and without the gold answer, which real input lacks."""
-    gold, whole = gold_field(record, data), record.fields or {"question": record.question}
+    whole = record.fields or {"question": record.question}
+    gold = record.row.name_of(filter(None, [record.roles.answer]))
     fields = {name: value for name, value in whole.items() if name != gold}
     has_id = data.id_field or (data.id_field is None and Row("", fields).name_of(ID_FIELDS))
     return fields if has_id else fields | {"id": record.id}

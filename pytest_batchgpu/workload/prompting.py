@@ -1,21 +1,26 @@
 """Makes the prompter that the settings describe, for a stage and for ``batchgpu run`` alike."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.settings.schema import Data, Settings
+from pytest_batchgpu.workload.bad_rows import BadRow
+from pytest_batchgpu.workload.dataset import FIRST_ROWS, Dataset
 from pytest_batchgpu.workload.practice import practice_examples
 from pytest_batchgpu.workload.prompts import GSM8K_TEMPLATE, MATH_TEMPLATE, Prompter
 from pytest_batchgpu.workload.record import Record
-from pytest_batchgpu.workload.sources import load_records, read_records
+from pytest_batchgpu.workload.template import Template
 
 DEFAULT_SHOTS = 3
+_BUILT_IN_TEMPLATES = ("{question}", GSM8K_TEMPLATE, MATH_TEMPLATE)
 
 
 def make_prompter(settings: Settings, template: str, scored: Sequence[Record] = ()) -> Prompter:
     """No worked example may be among the records that are ``scored``."""
+    is_users = template == settings.prompt.template or template not in _BUILT_IN_TEMPLATES
     return Prompter(
-        template,
+        Template(template, is_users),
         settings.prompt.system,
         _examples(settings, scored),
         settings.prompt.chat,
@@ -41,13 +46,27 @@ def first_gold_in(dataset: str, data: Data) -> str | None:
     """Return the first record's gold answer. Of a built-in dataset's, its mark is enough."""
     if dataset in ("gsm8k", "practice"):
         return None if data.answer_field == "" else "####"
-    return next((record.answer for record in read_records(dataset, data)), None)
+    # An input may have a column for answers with nothing in it, so its first rows have to do.
+    first = itertools.islice(Dataset(dataset, data), FIRST_ROWS)
+    return next((each.answer for each in first if not isinstance(each, BadRow)), None)
+
+
+def _examples_in(name: str, data: Data) -> list[Record]:
+    """Leaving a bad example out would change every prompt, so it is refused."""
+    examples = []
+    for each in Dataset(name, data):
+        if isinstance(each, BadRow):
+            raise InputError(str(each))
+        examples.append(each)
+    if not examples:
+        raise InputError(f"prompt.examples, {name}, is empty. Give it at least one record.")
+    return examples
 
 
 def _examples(settings: Settings, scored: Sequence[Record]) -> list[Record]:
     prompt = settings.prompt
     if prompt.examples:
-        pool = load_records(prompt.examples, settings.data)
+        pool = _examples_in(prompt.examples, settings.data)
     elif settings.dataset == "practice":
         pool = practice_examples()
     elif prompt.shots:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 from msgspec import structs
 
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.routes.requests import prompt_length
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.workload.prompts import Prompter, prompt_length
+from pytest_batchgpu.workload.bad_rows import LEFT_OUT, BadRows, usable
+from pytest_batchgpu.workload.dataset import Dataset
+from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.record import Record
-from pytest_batchgpu.workload.sources import read_records
 
 SAMPLE_SIZE = 20_000
 _LONGEST = 64
@@ -20,6 +22,7 @@ class RealInput(NamedTuple):
     lengths: list[int]
     sample: list[Record]
     longest: list[Record]
+    notes: list[str]
 
 
 def read_real_input(path: str, settings: Settings, prompter: Prompter) -> RealInput:
@@ -28,9 +31,9 @@ def read_real_input(path: str, settings: Settings, prompter: Prompter) -> RealIn
     lengths: list[int] = []
     sample: list[Record] = []
     longest: list[tuple[int, int, Record]] = []
-    for position, row in enumerate(
-        read_records(path, structs.replace(settings.data, answer_field=""))
-    ):
+    dataset = Dataset(path, settings.data, is_input=True)
+    bad = BadRows()
+    for position, row in enumerate(usable(dataset, prompter.template.render, bad)):
         record = structs.replace(row, id=f"input:{row.id}")
         lengths.append(prompt_length(prompter.body(record)))
         if position < SAMPLE_SIZE:
@@ -42,4 +45,6 @@ def read_real_input(path: str, settings: Settings, prompter: Prompter) -> RealIn
     if not lengths:
         raise InputError(f"window.input, {path}, is empty. Name the batch's real input.")
     rng.shuffle(sample)
-    return RealInput(lengths, sample, [record for *_, record in sorted(longest, reverse=True)])
+    notes = [*dataset.source.notes, *prompter.describe(sample[0]), *bad.notes(LEFT_OUT)]
+    by_length = [record for *_, record in sorted(longest, reverse=True)]
+    return RealInput(lengths, sample, by_length, notes)

@@ -4,6 +4,21 @@ from typing import Any
 
 from msgspec import Struct
 
+from pytest_batchgpu.files.row import Row
+
+
+class Roles(Struct, frozen=True):
+    """Which of a dataset's columns are for what."""
+
+    id: str | None = None
+    prompt: tuple[str, ...] = ()
+    """The question is those that are filled in, with blank lines between. The first has to be."""
+    answer: str | None = None
+    columns: tuple[str, ...] = ()
+    """All that its first rows have."""
+    is_batch: bool = False
+    """Its rows are the lines of an OpenAI Batch file."""
+
 
 class Record(Struct, frozen=True):
     id: str
@@ -16,5 +31,8 @@ class Record(Struct, frozen=True):
     """The dataset's whole row."""
     body: dict[str, Any] | None = None
     """Its own request: that of an OpenAI Batch line, or one with a conversation's messages."""
-    ready_made: bool = False
-    """It is a line of an OpenAI Batch file."""
+    roles: Roles = Roles()
+
+    @property
+    def row(self) -> Row:
+        return Row(self.where, self.fields)

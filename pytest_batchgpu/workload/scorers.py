@@ -10,9 +10,10 @@ import msgspec
 
 from pytest_batchgpu import extensions
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.leaves import leaves
+from pytest_batchgpu.files.leaves import canonical, leaves
 from pytest_batchgpu.files.lines import read_text
 from pytest_batchgpu.files.nested import parse_json
+from pytest_batchgpu.routes.schemas import validator_for
 from pytest_batchgpu.routes.thoughts import visible_part
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import did_you_mean, one_line
@@ -27,7 +28,7 @@ from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.score import Score, Scorer, fingerprint
 from pytest_batchgpu.workload.user_scorers import imported_scorer, installed_scorer
 
-_VERSIONS = {"numeric": 2}
+_VERSIONS = {"numeric": 2, "json": 2}
 """Raised from 1 whenever a built-in scorer would score some output differently."""
 
 
@@ -40,7 +41,7 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
         "numeric": lambda: (_number(extract_number), _number(parse_gold)),
         "exact": lambda: (_exact, _exact),
         "regex": lambda: (_regex(options.pattern), _exact),
-        "json": lambda: (_json(options.schema), _canonical_json),
+        "json": lambda: (_json(options.schema, _canonical_json), _canonical_json),
         "lm-eval-strict": lambda: (_lm_eval_strict, _lm_eval_form),
         "lm-eval-flexible": lambda: (_lm_eval_flexible, _lm_eval_form),
     }
@@ -54,7 +55,7 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
         return installed_scorer(name, settings) if is_installed else math_scorer()
     read, gold = rules[name]()
 
-    def score(output: str, record: Record, read: Reader = read) -> Score:
+    def score(output: str, record: Record, read: Reader = read, gold: Reader = gold) -> Score:
         answer = read(output)
         if record.answer is None:
             return Score(answer, None)
@@ -66,7 +67,9 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
         older = functools.partial(score, read=_number(extract_by_first_rules))
         return Scorer(version, score, gold, by_first_rules=older)
     if name == "json":
-        return Scorer(version, score, gold, fields=_right_fields)
+        first_read = _json(options.schema, _json_by_first_rules)
+        older = functools.partial(score, read=first_read, gold=_json_by_first_rules)
+        return Scorer(version, score, gold, by_first_rules=older, fields=_right_fields)
     return Scorer(version, score, gold)
 
 
@@ -98,6 +101,14 @@ def _regex(pattern: str | None) -> Reader:
 
 def _canonical_json(text: str) -> str | None:
     try:
+        return canonical(msgspec.json.decode(text))
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _json_by_first_rules(text: str) -> str | None:
+    """Version 1 told 200.0 from 200."""
+    try:
         return msgspec.json.encode(msgspec.json.decode(text), order="sorted").decode()
     except (msgspec.DecodeError, RecursionError):
         return None
@@ -112,7 +123,7 @@ def _right_fields(score: Score, record: Record) -> dict[str, bool] | None:
     return {name: given.get(name) == v for name, v in fields(record.answer).items()} or None
 
 
-def _json(schema_file: str | None) -> Reader:
+def _json(schema_file: str | None, spell: Reader) -> Reader:
     import jsonschema
     from referencing.exceptions import Unresolvable
 
@@ -121,13 +132,13 @@ def _json(schema_file: str | None) -> Reader:
         jsonschema.Draft202012Validator.check_schema(schema)
     except (ValueError, jsonschema.SchemaError) as error:
         raise InputError(f"{schema_file} is not a JSON schema: {one_line(str(error))}") from None
-    validator = jsonschema.validators.validator_for(schema)(schema)
+    validator = validator_for(schema)
 
     def read(output: str) -> str | None:
         text = visible_part(output).strip()
         if text.startswith("```") and text.endswith("```"):
             text = text[3:-3].removeprefix("json")
-        answer = _canonical_json(text)
+        answer = spell(text)
         try:
             return answer if answer and validator.is_valid(parse_json(answer)) else None
         except Unresolvable as error:

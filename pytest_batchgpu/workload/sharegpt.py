@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.text import one_line
+from pytest_batchgpu.workload.bad_rows import RowError
 
 _ROLES = {
     "system": "system",
@@ -22,11 +22,14 @@ def as_messages(turns: list[Any], where: str) -> list[dict[str, Any]]:
     for turn in turns:
         speaker = str(turn["from"])
         if (role := _ROLES.get(speaker.lower())) is None:
-            raise InputError(
-                f"{where}: a turn is from {one_line(speaker, 40)!r}, and only human, gpt and system"
-                " are known. Remove it, or save the requests as an OpenAI Batch file."
+            raise RowError(
+                where,
+                f"a turn is from {one_line(speaker, 40)!r}, and only human, gpt and system are"
+                " known. Remove it, or save the requests as an OpenAI Batch file.",
             )
         messages.append({"role": role, "content": turn["value"]})
     while messages and messages[-1]["role"] != "user":
         messages.pop()
+    if not messages:
+        raise RowError(where, "no user speaks in the conversation, so there is nothing to answer.")
     return messages

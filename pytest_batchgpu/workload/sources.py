@@ -1,188 +1,78 @@
-"""Loads a dataset's records from a file, a folder or the Hugging Face Hub."""
+"""Finds a dataset's rows: in a file, in a folder or on the Hugging Face Hub."""
 
-import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.header import NoHeader
+from pytest_batchgpu.files import folders
 from pytest_batchgpu.files.places import is_url, place
-from pytest_batchgpu.files.row import Row, as_id, is_blank
+from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.files.rows import SUFFIXES, read_rows, suffix_of
-from pytest_batchgpu.routes.table import ROUTES, for_route, route_at, without_url
 from pytest_batchgpu.settings.schema import Data
 from pytest_batchgpu.text import abbreviate, one_line
-from pytest_batchgpu.workload.prompts import identity_of, question_in
-from pytest_batchgpu.workload.record import Record
-from pytest_batchgpu.workload.sharegpt import as_messages, is_sharegpt
 
-ID_FIELDS = ("custom_id", "id")
-PROMPT_FIELDS = ("question", "prompt", "problem", "input", "text", "conversations")
-ANSWER_FIELDS = ("answer", "target", "gold", "expected")
+_USUAL_SPLIT = "test"
 
 
-def load_records(dataset: str, data: Data) -> list[Record]:
-    records = list(read_records(dataset, data))
-    if not records:
-        raise InputError(f"The dataset {dataset} is empty. Give it at least one record.")
-    return records
+class RowSource:
+    """A folder is listed once, so every reading has the same files.
 
-
-def read_records(
-    dataset: str, data: Data, *, unique: bool = True, any_route: bool = False
-) -> Iterator[Record]:
-    """Yield the dataset's records. Every row must have the fields that the first one has.
-
-    Checking that ids are ``unique`` takes memory for each. With ``any_route``, a Batch line for
-    an unknown route is a record without a question.
+    Of a folder, a job's input is every file. A dataset for the stages ``prefers_tests``: it is the
+    test split, if there is one. ``data.split`` chooses for both.
     """
-    rows = _rows(dataset, data)
-    try:
-        first = next(rows, None)
-    except NoHeader as error:
-        raise InputError(
-            f"{error} Name the prompts' column in data.prompt_field. If the table has no header,"
-            " give its number there, counting from 0."
-        ) from None
-    if first is None:
-        return
-    is_batch = data.prompt_field is None and isinstance(first.nested("body"), dict)
-    id_field = _field(first, data.id_field, ID_FIELDS)
-    answer_field = _field(first, data.answer_field, ANSWER_FIELDS)
-    prompt_field = "body" if is_batch else _field(first, data.prompt_field, PROMPT_FIELDS)
-    if prompt_field is None:
-        raise InputError(
-            f"{first.where}: none of the fields {abbreviate(list(first.fields), 12)} is known as a"
-            " prompt. Name the right one in data.prompt_field."
-        )
 
-    seen: dict[str, str] = {}
-    for position, row in enumerate(itertools.chain([first], rows)):
-        id_ = as_id(_required(row, id_field, "id")) if id_field else str(position)
-        if id_ is None:
-            raise InputError(f"{row.where}: the id must be a string or a number. Correct it.")
-        if id_ in seen:
+    def __init__(self, name: str, data: Data, *, prefers_tests: bool) -> None:
+        self.name = name
+        self.files: list[Path] = []
+        """A dataset on the Hub has none."""
+        self.notes: list[str] = []
+        self._data = data
+        self._folder: Path | None = None
+        path = place(os.path.expanduser(name))  # noqa: PTH111 A URL is no Path.
+        if name == "gsm8k":
+            return
+        like_a_file = suffix_of(path) in SUFFIXES or name.startswith((".", "/", "~"))
+        if path.is_dir():
+            self._folder = path
+            self.files = self._files_of_the_split(path, prefers_tests)
+        elif like_a_file or is_url(name) or path.exists():
+            self.files = [path]
+
+    def rows(self, columns: Collection[str]) -> Iterator[Row]:
+        """Yield the rows. A table's header is a line that has one of ``columns``."""
+        if self._folder:
+            partitions = folders.partition_columns(self._folder, self.files)
+            for file, own in zip(self.files, partitions, strict=True):
+                for row in read_rows(file, columns):
+                    for name, value in own.items():
+                        row.fields.setdefault(name, value)
+                    yield row
+        elif self.files:
+            yield from read_rows(self.files[0], columns)
+        elif self.name == "gsm8k":
+            yield from _hub_rows("openai/gsm8k", self._data.config or "main", self._data.split)
+        else:
+            yield from _hub_rows(self.name, self._data.config, self._data.split)
+
+    def _files_of_the_split(self, folder: Path, prefers_tests: bool) -> list[Path]:
+        chosen = every = folders.input_files_in(folder)
+        if split := self._data.split or (prefers_tests and _USUAL_SPLIT):
+            chosen = [path for path in every if folders.is_of_split(folder, path, split)]
+        if not (chosen or self._data.split):
+            chosen = every
+        if not chosen:
             raise InputError(
-                f"{row.where}: the id {one_line(id_)!r} is repeated from {seen[id_]}."
-                " Give each record its own id."
+                f"The folder {folder} has no {self._data.split or 'JSONL, JSON, CSV or Parquet'}"
+                " files. Name a dataset file instead."
             )
-        if unique:
-            seen[id_] = row.where
-        if answer_field is None and data.answer_field is None and row.name_of(ANSWER_FIELDS):
-            raise InputError(
-                f"{first.where}: the answer field is missing, though later records have it. Add it."
+        folders.refuse_unknown_formats(folder, chosen)
+        if others := [str(path.relative_to(folder)) for path in sorted({*every} - {*chosen})]:
+            self.notes.append(
+                f"Of {folder}, only the {split} split is read (data.split), and not"
+                f" {abbreviate(others)}."
             )
-        answer = _text(_required(row, answer_field, "answer")) if answer_field else None
-        prompt = row.nested("body") if is_batch else _required(row, prompt_field, "prompt")
-        if isinstance(prompt, list) and is_sharegpt(prompt):
-            prompt = as_messages(prompt, row.where)
-            if not prompt and prompt_field.lower() == "conversations":
-                continue  # ShareGPT has many pieces of conversations in which no user speaks.
-        if is_batch and any_route and row.get("url") and not route_at(row.get("url")):
-            yield Record(id_, "", answer, row.where, row.fields, _object(row, prompt), is_batch)
-            continue
-        body = _body(row, prompt) if is_batch or isinstance(prompt, list) else None
-        body = _for_its_url(row, body) if is_batch and body else body
-        question = _text(prompt) if body is None else question_in(body) or identity_of(body)
-        yield Record(id_, question, answer, row.where, row.fields, body, is_batch)
-
-
-def uses_semicolons(dataset: str, data: Data) -> bool:
-    return next(_rows(dataset, data)).delimiter == ";"
-
-
-def gold_field(record: Record, data: Data) -> str | None:
-    """The name that the record's row has for its gold answer."""
-    row = Row(record.where, record.fields)
-    return row.name_of(filter(None, [_field(row, data.answer_field, ANSWER_FIELDS)]))
-
-
-def _field(row: Row, configured: str | None, usual: Iterable[str]) -> str | None:
-    """Return the configured field, or else a usual one. An empty setting means there is none."""
-    return row.name_of(usual) if configured is None else configured or None
-
-
-def _required(row: Row, name: str, role: str) -> Any:
-    value = row.get(name)
-    if is_blank(value):
-        raise InputError(
-            f"{row.where}: the {role} field {name!r} is missing or empty (the row has"
-            f" {abbreviate(list(row.fields), 12)}). Fill it in, or set data.{role}_field."
-        )
-    return value
-
-
-def _body(row: Row, prompt: Any) -> dict[str, Any]:
-    body = {"messages": prompt} if isinstance(prompt, list) else _object(row, prompt)
-    if not identity_of(body).strip():
-        raise InputError(f"{row.where}: the request has no messages or prompt with text. Add one.")
-    return body
-
-
-def _object(row: Row, body: object) -> dict[str, Any]:
-    if not isinstance(body, dict):
-        raise InputError(f"{row.where}: the request has no messages or prompt with text. Add one.")
-    return body
-
-
-def _for_its_url(row: Row, body: dict[str, Any]) -> dict[str, Any]:
-    if not (url := row.get("url")):
-        return without_url(body)
-    if (route := route_at(url)) is None:
-        raise InputError(
-            f"{row.where}: a stage cannot judge the answers of {one_line(str(url), 80)}. It knows"
-            f" {', '.join(ROUTES)}. batchgpu run relays any route."
-        )
-    return for_route(body, route)
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
-
-
-def files_of(dataset: str, data: Data) -> list[Path]:
-    """List the dataset's files. One on the Hub has none."""
-    path = place(os.path.expanduser(dataset))  # noqa: PTH111 A URL is no Path.
-    if dataset == "gsm8k":
-        return []
-    if path.is_dir():
-        return _files_of_split(path, data.split)
-    like_a_file = suffix_of(path) in SUFFIXES or dataset.startswith((".", "/", "~"))
-    return [path] if like_a_file or is_url(dataset) or path.exists() else []
-
-
-def _rows(dataset: str, data: Data) -> Iterator[Row]:
-    columns = [data.prompt_field] if data.prompt_field else PROMPT_FIELDS
-    if dataset == "gsm8k":
-        yield from _hub_rows("openai/gsm8k", data.config or "main", data.split)
-    elif files := files_of(dataset, data):
-        for file in files:
-            yield from read_rows(file, columns)
-    else:
-        yield from _hub_rows(dataset, data.config, data.split)
-
-
-def _files_of_split(folder: Path, split: str | None) -> list[Path]:
-    """The files named after the split; by default "test", or all if none is named so."""
-    names = {
-        path: str(path.relative_to(folder)).lower()
-        for path in sorted(folder.rglob("*"))
-        if suffix_of(path) in SUFFIXES and "/." not in f"/{path.relative_to(folder)}"
-    }
-    wanted = (split or "test").lower()
-    chosen = [path for path, name in names.items() if f"/{wanted}" in f"/{name}"]
-    if not (chosen or split):
-        chosen = list(names)
-    if not chosen:
-        raise InputError(
-            f"The folder {folder} has no {split or 'JSONL, JSON, CSV or Parquet'} files."
-            " Name a dataset file instead."
-        )
-    return chosen
+        return chosen
 
 
 def _hub_rows(name: str, config: str | None, split: str | None) -> Iterator[Row]:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.routes.answers import wants_json
+from pytest_batchgpu.routes.choices import wants_json
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.workload import gold
+from pytest_batchgpu.workload.bad_rows import LEFT_OUT, BadRows, usable
+from pytest_batchgpu.workload.dataset import Dataset
 from pytest_batchgpu.workload.models import go_to_their_own
 from pytest_batchgpu.workload.practice import practice_records
 from pytest_batchgpu.workload.prompting import make_prompter, template_of
@@ -18,8 +20,6 @@ from pytest_batchgpu.workload.real_input import RealInput
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.score import Score, Scorer
 from pytest_batchgpu.workload.scorers import make_scorer
-from pytest_batchgpu.workload.sources import gold_field, load_records, uses_semicolons
-from pytest_batchgpu.workload.template import check_template
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Workload:
     prompter: Prompter
     scorer: Scorer
     real_input: RealInput | None = None
+    notes: Sequence[str] = ()
+    """What the user should be told about its rows."""
 
     def __len__(self) -> int:
         return len(self.records)
@@ -63,20 +65,34 @@ def load_workload(settings: Settings) -> Workload:
         records = practice_records(
             max(*wanted, *(s.records for s in settings.stage)), settings.seed
         )
+        prompter = _prompter(settings, records)
+        for record in records:
+            prompter.template.render(record)
+        notes: list[str] = []
     else:
-        records = load_records(settings.dataset, settings.data)
-        witness = settings.scorer in (None, "numeric", "math") and gold.has_decimal_commas(records)
-        if witness and uses_semicolons(settings.dataset, settings.data):
-            records = gold.with_decimal_points(records, witness)
-    prompter = _prompter(settings, records)
-    if settings.dataset != "practice":
+        records, prompter, notes = _load_dataset(settings)
         # Sorting by a hash gives the same order in every version of Python and numpy.
         records.sort(key=lambda record: digest([settings.seed, record.id]))
     scorer = make_scorer(settings.scorer or _default_scorer(records[0], prompter), settings)
-    for record in records:
-        prompter.render(record)
     gold.refuse_unusable_answers(records, scorer)
-    return Workload(records, prompter, scorer)
+    return Workload(records, prompter, scorer, notes=notes)
+
+
+def _load_dataset(settings: Settings) -> tuple[list[Record], Prompter, list[str]]:
+    """Return the records that can be sent, their prompter, and notes for the user."""
+    dataset = Dataset(settings.dataset, settings.data)
+    items = list(dataset)
+    if not items:
+        raise InputError(f"The dataset {settings.dataset} is empty. Give it at least one record.")
+    readable = [each for each in items if isinstance(each, Record)]
+    prompter = _prompter(settings, readable) if readable else Prompter()
+    bad = BadRows()
+    records = list(usable(items, prompter.template.render, bad))
+    witness = settings.scorer in (None, "numeric", "math") and gold.has_decimal_commas(records)
+    if witness and dataset.delimiter == ";":
+        records = gold.with_decimal_points(records, witness)
+    notes = [*dataset.source.notes, *prompter.describe(records[0]), *bad.notes(LEFT_OUT)]
+    return records, prompter, notes
 
 
 def models_named(records: Sequence[Record]) -> list[str]:
@@ -105,5 +121,5 @@ def _prompter(settings: Settings, records: Sequence[Record]) -> Prompter:
             " Remove the [prompt] settings."
         )
     prompter = make_prompter(settings, template_of(settings, lambda: records[0].answer), records)
-    check_template(prompter.template, records[0], gold_field(records[0], settings.data))
+    prompter.template.check(records[0], settings.data.prompt_field)
     return replace(prompter, keeps_model=go_to_their_own(models_named(records), settings))

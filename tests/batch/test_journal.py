@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from pytest_batchgpu.batch.input import BatchInput
 from pytest_batchgpu.batch.journal import DONE, FAILED, TODO, Journal
 from pytest_batchgpu.batch.sources import Lines
-from pytest_batchgpu.engines.protocol import Reply
+from pytest_batchgpu.routes.answer import Answer
+from pytest_batchgpu.routes.exchange import Reply
 from tests.batch.batches import batch
 from tests.support import read_jsonl
 
@@ -28,10 +29,10 @@ class CrashingJournal(RuleBasedStateMachine):
         self.journal = Journal(self.path, self.batch)
         self.rows = []
 
-    def restart(self, damage=lambda content: content, **options):
+    def restart(self, damage=lambda content: content):
         self.journal.close()
         self.path.write_bytes(damage(self.path.read_bytes()))
-        self.journal = Journal(self.path, self.batch, **options)
+        self.journal = Journal(self.path, self.batch)
 
     @precondition(lambda self: self.journal.left)
     @rule(data=st.data(), text=st.text(), fails=st.booleans())
@@ -41,7 +42,8 @@ class CrashingJournal(RuleBasedStateMachine):
             data.draw(st.sampled_from(todo)),
             json.dumps({"text": text}, indent=1, ensure_ascii=False),
         )
-        self.journal.write(request, Reply(200, body.encode()), "boom" if fails else None)
+        answer = Answer(fault="boom" if fails else None)
+        self.journal.write(request, Reply(200, body.encode()), answer, "m")
         self.rows.append((request.id, text, fails))
 
     @rule(data=st.data(), zeros=st.sampled_from([0, 0, 512]))
@@ -63,7 +65,7 @@ class CrashingJournal(RuleBasedStateMachine):
 
     @rule()
     def retry_the_failed(self):
-        self.restart(retry_failed=True)
+        self.journal.withdraw(self.journal.failures())
         self.rows = [row for row in self.rows if not row[2]]
 
     @invariant()

@@ -4,7 +4,7 @@ import json
 
 from pytest_batchgpu.crash.calls import Calls
 from pytest_batchgpu.crash.filing import Filing
-from pytest_batchgpu.engines.protocol import Reply
+from pytest_batchgpu.routes.exchange import Reply
 
 QUESTIONS = {f"What about topic {n}?": str(n) for n in (1, 2, 3)}
 ESSAY = "Here is a long and careful essay on {}, which nobody else was given. The end."

@@ -2,9 +2,9 @@ import pytest
 import uvloop
 
 from pytest_batchgpu.engines.pool import Pool
-from pytest_batchgpu.engines.protocol import Reply
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Replica
+from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.table import CHAT
 
 
@@ -14,7 +14,7 @@ class Blinking:
     def __init__(self, outages):
         self.outages = outages
 
-    async def relay(self, path, body):
+    async def send(self, request):
         self.outages -= 1
         if self.outages >= 0:
             raise EngineError("It is unavailable.")
@@ -26,6 +26,6 @@ class Blinking:
 
 def test_a_replica_that_was_lost_and_came_back_is_still_reported():
     pool = Pool([(Blinking(1), Replica(1, "here")), (Blinking(0), Replica(2, "there"))])
-    assert uvloop.run(pool.relay(CHAT.path, {})).status == 200
+    assert uvloop.run(pool.send(Request(CHAT.path, {}))).status == 200
     with pytest.raises(EngineError, match=r"Replica 1 \(here\) was lost"):
         uvloop.run(pool.check())

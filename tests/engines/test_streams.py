@@ -12,8 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_batchgpu.engines.http.endpoint import Endpoint
-from pytest_batchgpu.engines.http.stream import decode
+from pytest_batchgpu.engines.http.stream import assemble
 from pytest_batchgpu.engines.openai import OpenAIEngine
+from pytest_batchgpu.engines.protocol import Completion
+from pytest_batchgpu.routes.exchange import Request
+from pytest_batchgpu.routes.table import CHAT
 from pytest_batchgpu.settings.schema import Settings
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
@@ -42,6 +45,10 @@ def chunk(data):
 
 BODY = delta(content="caf\u00e9\u2028") + delta(content="18", finish="stop")
 TEXT = "caf\u00e9\u202818"
+
+
+def decode(pieces, stamps, started):
+    return Completion.of(Request(CHAT.path, {}), assemble(pieces, stamps, started, chat=True))
 
 
 def complete(pieces, *, tls=None, look_s=None, progress=None, **settings):
@@ -213,7 +220,8 @@ def test_any_text_survives_any_split(words, newline, data):
     )
     cut = data.draw(st.integers(0, len(body)))
     result = decode([body[:cut], body[cut:]], [1.0, 2.0], 0.0)
-    assert (result.text, result.error) == ("".join(words), None)
+    text = "".join(words)
+    assert (result.text, result.error) == (text, None if text.strip() else "the answer is empty")
 
 
 @given(

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from pytest_batchgpu.engines.workers.channel import Channel
+from pytest_batchgpu.engines.workers.channel import Channel, text_reply
 
 MODE = sys.argv[1]
 GAUGES = {"running": 1, "waiting": 0}
@@ -29,4 +29,4 @@ while request := channel.receive():
     for _ in range(40 if MODE == "slow" and request["body"]["max_tokens"] > 8 else 0):
         time.sleep(0.05)
         channel.send(gauges=GAUGES, tokens=next(tokens))
-    channel.answer(request, text="#### 1", finish_reason="stop")
+    channel.answer(request, reply=text_reply(request["body"], [], [("#### 1", "stop", [])]))

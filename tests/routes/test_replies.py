@@ -9,15 +9,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_batchgpu.engines.http.responses import as_events
-from pytest_batchgpu.engines.http.stream import decode_whole
-from pytest_batchgpu.routes.answers import text_of
+from pytest_batchgpu.engines.http.stream import assemble
+from pytest_batchgpu.routes.answer import text_of
+from pytest_batchgpu.routes.exchange import Reply, Request
+from pytest_batchgpu.routes.reader import read
 from pytest_batchgpu.routes.sketch import sketch_in
-from pytest_batchgpu.routes.table import CHAT, EMBEDDINGS, RERANK, ROUTES, read_reply
+from pytest_batchgpu.routes.table import CHAT, EMBEDDINGS, RERANK, ROUTES
 
 CITY = {"type": "object", "required": ["city"]}
 TOOLS = {"tools": [{"type": "function", "function": {"name": "go", "parameters": CITY}}]}
 JSON = {"response_format": {"type": "json_object"}}
 PARTS = [{"type": "thinking", "thinking": [{"text": "Hm"}]}, {"type": "text", "text": "4"}]
+
+
+def read_reply(route, request, reply):
+    return read(
+        Request(route.path if route else "", request), Reply(200, json.dumps(reply).encode())
+    )
 
 
 def said(*contents, finish="stop", **message):
@@ -69,8 +77,9 @@ def embedded(*rows):
 def test_a_chat_is_read_alike_whole_and_streamed(request_, reply, fault):
     found = read_reply(CHAT, request_, reply)
     assert found.fault is None if fault is None else fault in found.fault
-    streamed = decode_whole(b"".join(as_events(json.dumps(reply).encode(), include_usage=False)))
-    assert streamed.choices == found.choices
+    events = as_events(json.dumps(reply).encode(), include_usage=True)
+    streamed = read(Request(CHAT.path, request_), assemble(events, [0] * len(events), 0, chat=True))
+    assert (streamed.choices, streamed.fault) == (found.choices, found.fault)
 
 
 def test_tool_calls_are_compared_as_one_object():

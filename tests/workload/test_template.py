@@ -2,7 +2,7 @@ import pytest
 
 from pytest_batchgpu.settings.schema import Data, Settings
 from pytest_batchgpu.workload.record import Record
-from pytest_batchgpu.workload.template import render
+from pytest_batchgpu.workload.template import Template
 from pytest_batchgpu.workload.workload import load_workload
 
 RECORD = Record(
@@ -20,7 +20,7 @@ RECORD = Record(
     ],
 )
 def test_fields_are_filled_in_and_other_braces_are_text(template, prompt):
-    assert render(template, RECORD) == prompt
+    assert Template(template, is_users=True).render(RECORD) == prompt
 
 
 def test_the_prompt_is_no_gold_answer_even_if_that_field_is_named_question(project):

@@ -28,7 +28,6 @@ ALLOWANCES = {
     "max_cold_start_rise": (0.5, 5.0),
     "max_cache_drop": (0.4, 0),  # vLLM's cache can be a third smaller after a cold compile.
 }
-_RULES_THAT_CONVERT = {"numeric v1", "numeric v2"}
 
 
 @gate(
@@ -69,14 +68,15 @@ def no_regression(
     before = old.counterpart(now)
     assert before, "refuse_unless_comparable comes first"
     scorers, goods = {run.fingerprint.scorer for run in (old, new)}, [before.good, now.good]
-    if scorers == _RULES_THAT_CONVERT:
+    by_first_rules = _differ_only_in_version(scorers)
+    if by_first_rules:
         goods = [each.good_by_first_rules or each.good for each in (before, now)]
     flags = [(a == "1", b == "1") for a, b in zip(*goods, strict=True)]
     measure = measure_of(has_gold(old, new))
     accuracy = mcnemar_verdict(
         flags, alpha, measure=measure, when="since the baseline", examples=examples
     )
-    if scorers == _RULES_THAT_CONVERT:
+    if by_first_rules:
         accuracy.message += "\nBoth runs were scored by the older one's rules."
     elif len(scorers) > 1:
         accuracy.unproven.append(
@@ -98,6 +98,12 @@ def no_regression(
         verdict.message += "\n" + accuracy.message.splitlines()[0]
     verdict.message += "".join(f"\n{line}" for line in _cache_pressure(before, now))
     return verdict
+
+
+def _differ_only_in_version(scorers: set[str | None]) -> bool:
+    """Whether they are versions 1 and 2 of one scorer. Version 2 also scores by the first rules."""
+    first_versions = {str(each).replace(" v2", " v1", 1) for each in scorers}
+    return len(scorers) == 2 and len(first_versions) == 1
 
 
 def has_gold(*runs: Baseline) -> bool:

@@ -14,6 +14,7 @@ from pytest_batchgpu.conditions import REHEARSES
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.routes.shortening import SHORTEST_CUT_TOKENS, allows_shortening
 from pytest_batchgpu.stats import percentile
 from pytest_batchgpu.steps import LONG_CONTROL, LONG_INPUTS
 
@@ -21,7 +22,6 @@ _MOST_CHARS_PER_TOKEN = 8
 """No tokenizer packs the filler tighter."""
 _LEAST_COUNTED = 0.9
 """The share of the filler's expected tokens that the engine has to count."""
-_SHORTEST_CUT_TOKENS = 256
 _MORE_TIME = "Raise long_inputs.time_budget."
 
 
@@ -86,11 +86,11 @@ def _read_whole(stage: StageEvidence, step: Step) -> Iterator[Verdict]:
     measured = padding.chars_per_token if padding else None
     plain = {outcome.id: outcome for outcome in stage.main.answered}
     padded = [(plain[o.id], o) for o in step.answered if o.padded and o.id in plain]
-    if "truncate_prompt_tokens" in stage.run.fingerprint.sampling:
+    if allows_shortening(stage.run.fingerprint.sampling):
         return
     for before, after in padded:
         counted = after.prompt_tokens or 0
-        if not (before.prompt_tokens and (measured or counted >= _SHORTEST_CUT_TOKENS)):
+        if not (before.prompt_tokens and (measured or counted >= SHORTEST_CUT_TOKENS)):
             claim = "That long prompts are read whole: the engine does not count their tokens."
             yield skipped("The engine does not count prompt tokens.", claim)
             return

@@ -10,6 +10,7 @@ from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, failed
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.routes.models import ModelName
 from pytest_batchgpu.text import abbreviate, one_line
 
 _FAR_FASTER = 4
@@ -24,16 +25,21 @@ _Source = tuple[int | None, str | None]
 
 @gate(applies=lambda stage: stage.run.evidence_version >= 1, rank=25)
 def origin(stage: StageEvidence) -> Verdict:
-    """Every reply names the same model, and the answers are not replays from a cache.
+    """Every reply names the model that was asked, in one way, and none is a replay from a cache.
 
     A replay has its control's text, in under a quarter of the time, at no smaller a batch size.
     """
     first = _first_names(stage)
     verdict = each_step(stage, lambda step: all_of(_judge(stage, step, first)))
-    usual = stage.run.fingerprint.model or ""
+    run = stage.run
+    usual = run.fingerprint.model or ""
     for asked, name in dict.fromkeys((own or usual, name) for (_, own), name in first.items()):
-        if asked.lower() not in name.lower() and name.lower() not in asked.lower():
-            verdict.unproven.append(f"That the model is {asked}: its replies name {name}.")
+        if ModelName(asked, run.model_aliases or ()).could_be(name):
+            continue
+        if run.model_aliases is not None and not run.is_a_deployment:
+            fault = ModelName(asked).objection(one_line(name, 100))
+            return failed(f"The first reply is no answer: {fault}.")
+        verdict.unproven.append(f"That the model is {asked}: its replies name {name}.")
     return verdict
 
 

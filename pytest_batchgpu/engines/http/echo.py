@@ -3,7 +3,9 @@
 import msgspec
 from msgspec import Struct
 
-from pytest_batchgpu.engines.protocol import Body, Tokens, TokenScore
+from pytest_batchgpu.engines.protocol import TokenScore
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body
 
 
 class _Logprobs(Struct):

@@ -9,9 +9,9 @@ import msgspec
 from aiohttp import web
 
 from pytest_batchgpu.engines.base import Engine
-from pytest_batchgpu.engines.http.responses import as_events, error_reply
-from pytest_batchgpu.engines.protocol import Body, Reply
+from pytest_batchgpu.engines.http.responses import as_events
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.routes.exchange import Body, Reply, Request, error_reply
 
 
 class Frontend:
@@ -44,7 +44,7 @@ class Frontend:
     async def _call(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
         try:
-            reply = await self._engine.relay(request.path, body)
+            reply = await self._engine.send(Request(request.path, body))
         except EngineError as error:
             reply = error_reply(503, str(error).partition("\n")[0])
         return await respond(request, reply, body)

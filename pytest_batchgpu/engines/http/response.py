@@ -1,6 +1,11 @@
 """Reads one HTTP response from a connection. It stamps each read, and parses no body."""
 
 import asyncio
+import contextlib
+import email.utils
+import os
+import re
+import socket
 import time
 from typing import cast
 
@@ -9,6 +14,13 @@ import httptools
 from pytest_batchgpu import units
 
 _DONE = (b"[DONE]\n\n", b"[DONE]\r\n\r\n")
+_LARGE_BYTES = 2**19
+_TOKEN = re.compile(rb'(?:content|text|reasoning|arguments)": ?"[^"]')
+"""Part of an answer. Comments, pings and empty deltas can come from a stalled server."""
+_UNDER_WAY = 5
+"""How many looks must have found a token. A short answer is read as it comes, because a busy
+server can close some milliseconds after its last event."""
+_COLLECTED_BYTES = 2**15
 
 
 class Response(asyncio.Protocol):
@@ -16,7 +28,7 @@ class Response(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, *, pauses_when_large: bool) -> None:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         """By their names in lower case."""
@@ -30,6 +42,10 @@ class Response(asyncio.Protocol):
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._max_bytes = max_bytes
+        self._pause_above = _LARGE_BYTES if pauses_when_large else max_bytes
+        self._collecting: int | None = None
+        """The socket's descriptor, once the kernel collects for it."""
+        self._pieces_seen = self._looks_with_tokens = 0
 
     @property
     def body(self) -> bytes:
@@ -38,6 +54,21 @@ class Response(asyncio.Protocol):
     @property
     def is_finished(self) -> bool:
         return self._parser is None
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.size > self._max_bytes
+
+    @property
+    def retry_after_s(self) -> float | None:
+        """The wait that its Retry-After header asks for. That holds a number or a date."""
+        if (header := self.headers.get(b"retry-after")) is None:
+            return None
+        try:
+            return max(0.0, float(header))
+        except ValueError:
+            date = email.utils.parsedate_tz(header.decode("latin-1"))
+            return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -53,8 +84,8 @@ class Response(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.keeps_alive = False
             self.finish("the server's reply is not HTTP")
-        if self.size > self._max_bytes:
-            self.finish(f"the response is over the limit of {units.size(self._max_bytes)}")
+        if self.size > self._pause_above:
+            self._pause_or_give_up()
 
     def on_message_begin(self) -> None:
         if self._parser is None:
@@ -98,3 +129,39 @@ class Response(asyncio.Protocol):
             self.finish(f"no complete response in {units.duration(seconds)}")
 
         return self.done.get_loop().call_later(seconds, time_out)
+
+    async def read_on(self) -> None:
+        """Read the rest of a large response that has paused."""
+        if not self.is_finished:
+            self.done = self.done.get_loop().create_future()
+            self.transport.resume_reading()
+            await self.done
+
+    def look(self) -> bool:
+        """Read what has been collected. Return whether a token came since the last look."""
+        if self.transport.is_closing():  # Its descriptor may be another connection's by now.
+            return False
+        if self._collecting is not None:
+            with contextlib.suppress(OSError):  # Nothing came, or the transport reports it next.
+                self.data_received(os.read(self._collecting, _COLLECTED_BYTES))
+        found = any(map(_TOKEN.search, self.pieces[self._pieces_seen :]))
+        self._pieces_seen = len(self.pieces)
+        self._looks_with_tokens += found
+        if found and self._looks_with_tokens == _UNDER_WAY and self._ends_with_a_close():
+            connection = self.transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _COLLECTED_BYTES)
+            self._collecting = connection.fileno()
+        return found
+
+    def _ends_with_a_close(self) -> bool:
+        """Under TLS, a server waits for our answer to its last message before it closes."""
+        is_plain = self.transport.get_extra_info("sslcontext") is None
+        return is_plain and self.headers.get(b"connection", b"").lower() == b"close"
+
+    def _pause_or_give_up(self) -> None:
+        if self.is_too_large:
+            self.finish(f"the response is over the limit of {units.size(self._max_bytes)}")
+        elif not self.done.done():
+            self._pause_above = self._max_bytes
+            self.transport.pause_reading()
+            self.done.set_result(None)

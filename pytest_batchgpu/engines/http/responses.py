@@ -6,47 +6,33 @@ from typing import Any
 
 import msgspec
 
-from pytest_batchgpu.engines.protocol import Completion, Reply
-from pytest_batchgpu.routes.reading import Choice
+from pytest_batchgpu.routes.answer import Choice
+from pytest_batchgpu.routes.exchange import Body, Reply, Request
 from pytest_batchgpu.routes.table import CHAT
 
-_TOKEN_CHARS, _MOST_PIECES = 4, 16
+_TOKEN_CHARS = 4
+_MOST_PIECES = 16
 
 
-def error_reply(status: int, message: str) -> Reply:
-    error = {"message": message, "type": "batchgpu_error", "code": status}
-    return Reply(status, msgspec.json.encode({"error": error}))
+def whole_reply(request: Request, model: str, fields: Body) -> Reply:
+    """Add to an engine's own ``fields`` those that a server would."""
+    frame: Body = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    if "choices" in fields:
+        frame["object"] = "chat.completion" if request.path == CHAT.path else "text_completion"
+    return Reply(200, msgspec.json.encode(frame | fields))
 
 
-def completion_reply(path: str, model: str, completion: Completion) -> Reply:
-    chat = path == CHAT.path
-    choices = [
-        {"index": index, "finish_reason": choice.finish_reason}
-        | ({"message": _message(choice)} if chat else {"text": choice.text})
-        for index, choice in enumerate(completion.every_choice)
-    ]
-    response: dict[str, Any] = {
-        "id": f"cmpl-{uuid.uuid4().hex}",
-        "object": "chat.completion" if chat else "text_completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": choices,
-    }
-    if completion.prompt_tokens is not None and completion.output_tokens is not None:
-        response["usage"] = {
-            "prompt_tokens": completion.prompt_tokens,
-            "completion_tokens": completion.output_tokens,
-            "total_tokens": completion.prompt_tokens + completion.output_tokens,
-        }
-    return Reply(200, msgspec.json.encode(response))
-
-
-def _message(choice: Choice) -> dict[str, Any]:
-    calls = [
-        {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call}
-        for call in choice.tool_calls
-    ]
-    return {"role": "assistant", "content": choice.text} | ({"tool_calls": calls} if calls else {})
+def as_json(choice: Choice, index: int, *, chat: bool) -> Body:
+    ending = {"index": index, "finish_reason": choice.finish_reason}
+    if not chat:
+        return ending | {"text": choice.text}
+    message: Body = {"role": "assistant", "content": choice.text}
+    if choice.tool_calls:
+        message["tool_calls"] = [
+            {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call}
+            for call in choice.tool_calls
+        ]
+    return ending | {"message": message}
 
 
 def as_events(body: bytes, *, include_usage: bool) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Decodes a finished response to a chat or a completion, streamed or not, into a Completion."""
+"""Puts a finished stream of a chat or a completion together, as one whole reply."""
 
 import bisect
 import itertools
@@ -7,14 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, structs
 
 from pytest_batchgpu.engines.http.events import ErrorEvent, end_of, messages_in
-from pytest_batchgpu.engines.protocol import Completion, Tokens
-from pytest_batchgpu.routes.answers import failed_finish
+from pytest_batchgpu.engines.http.responses import as_json
+from pytest_batchgpu.routes.answer import Choice, ToolCall
 from pytest_batchgpu.routes.chat import call_in, text_in
-from pytest_batchgpu.routes.reading import Choice, ToolCall
-from pytest_batchgpu.text import one_line
+from pytest_batchgpu.routes.exchange import Body, Reply, error_message, excerpt
 
 
 class _Delta(Struct, gc=False):
@@ -27,24 +26,23 @@ class _Delta(Struct, gc=False):
     reasoning_content: str | None = None
 
 
-class _Choice(Struct, gc=False):
+class _Part(Struct, gc=False):
+    """A piece of one choice."""
+
     index: int | None = 0
     delta: _Delta | None = None
     message: _Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
+    stop_reason: Any = UNSET
+    matched_stop: Any = UNSET
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 
 
-class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
 class _Chunk(Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[_Part] | None = None
+    usage: dict[str, Any] | None = None
     error: Any = None
     object: str | None = None
     model: Any = None
@@ -56,32 +54,40 @@ _NO_DELTA = _Delta()
 _T = TypeVar("_T")
 
 
-def decode(pieces: Sequence[bytes], stamps: Sequence[float], started: float) -> Completion:
-    """Decode a 200 response. ``stamps`` says when each piece was read."""
-    body = b"".join(pieces)
-    streamed = body.lstrip()[:1] != b"{"
-    messages = messages_in(body) if streamed else [body]
-    chunks, error = _chunks(messages)
-    parts: dict[int, list[_Choice]] = defaultdict(list)
+def assemble(
+    pieces: Sequence[bytes], stamps: Sequence[float], started: float, *, chat: bool
+) -> Reply:
+    """Return the reply that a stream stands for. ``stamps`` says when each piece was read.
+
+    One that broke off has a ``failure``, and whatever had arrived.
+    """
+    stream = b"".join(pieces)
+    messages = messages_in(stream)
+    chunks, failure = _chunks(messages)
+    parts: dict[int, list[_Part]] = defaultdict(list)
     for chunk in chunks:
         for part in chunk.choices or ():
             parts[part.index or 0].append(part)
-    choices = [_joined(parts[index]) for index in sorted(parts)] or [Choice()]
-    result = Completion(text=choices[0].text, finish_reason=choices[0].finish_reason)
-    result.choices = choices
-    result.error = error or _first(map(_bad_ending, choices))
-    # Usage is a total so far, and Azure's first event has an empty model: the last of each counts.
-    last_first = chunks[::-1]
-    if usage := _first(c.usage for c in last_first if c.usage and c.usage.completion_tokens):
-        result.prompt_tokens, result.output_tokens = usage.prompt_tokens, usage.completion_tokens
-    if isinstance(model := _first(c.model for c in last_first), str):
-        result.model = one_line(model)
-    result.tokens = _tokens(chunks, parts[0], result.output_tokens)
+    choices = [_choice(index, parts[index], chat=chat) for index in sorted(parts)]
+    if not (choices and all(choice["finish_reason"] for choice in choices)):
+        failure = failure or "the response ended before any finish reason"
+    whole: Body = {
+        "object": "chat.completion" if chat else "text_completion",
+        "choices": choices,
+        # Usage is a total so far, and Azure's first event has an empty model: the last one counts.
+        "model": _first(chunk.model for chunk in reversed(chunks)),
+        "usage": _first(chunk.usage for chunk in reversed(chunks) if _counts_tokens(chunk)),
+    }
+    if choices and b'"token_ids"' in stream:
+        holders: list[_Chunk | _Part] = [*chunks, *parts[0]]
+        whole["prompt_token_ids"] = _first(each.prompt_token_ids for each in holders)
+        choices[0]["token_ids"] = [id_ for part in parts[0] for id_ in part.token_ids or ()]
+    reply = Reply(0 if failure else 200, msgspec.json.encode(whole), failure=failure)
     first = _first(data for data, c in zip(messages, chunks, strict=False) if _has_a_token(c))
-    if streamed and isinstance(first, bytes):
+    if isinstance(first, bytes):
         ends = list(itertools.accumulate(map(len, pieces)))
-        result.ttft_s = stamps[bisect.bisect_left(ends, end_of(first, body))] - started
-    return result
+        reply.ttft_s = stamps[bisect.bisect_left(ends, end_of(first, stream))] - started
+    return reply
 
 
 def _chunks(messages: Sequence[bytes | ErrorEvent]) -> tuple[list[_Chunk], str | None]:
@@ -95,14 +101,14 @@ def _chunks(messages: Sequence[bytes | ErrorEvent]) -> tuple[list[_Chunk], str |
         except (ValueError, RecursionError):
             if data.strip() == b"[DONE]":
                 break
-            return chunks, f"the server sent an unreadable event: {_show(data)}"
+            return chunks, f"the server sent an unreadable event: {excerpt(data)}"
         if chunk.error or chunk.object == "error":
             return chunks, f"the server sent an error: {error_message(data)}"
         chunks.append(chunk)
     return chunks, None
 
 
-def _joined(parts: list[_Choice]) -> Choice:
+def _choice(index: int, parts: list[_Part], *, chat: bool) -> Body:
     words: list[str] = []
     calls: list[dict[str, Any]] = []
     for part in parts:
@@ -111,14 +117,18 @@ def _joined(parts: list[_Choice]) -> Choice:
             words.append(said if isinstance(said, str) else text_in(said))
         if delta.tool_calls or delta.function_call:
             calls += delta.tool_calls or [delta.function_call or {}]
-    finish_reason = _first(part.finish_reason for part in reversed(parts))
-    return Choice("".join(words), _joined_calls(calls), finish_reason)
+    last = _first(part for part in reversed(parts) if part.finish_reason) or _Part()
+    choice = Choice("".join(words), _joined_calls(calls), last.finish_reason)
+    stops = {"stop_reason": last.stop_reason, "matched_stop": last.matched_stop}
+    named = {name: stop for name, stop in stops.items() if stop is not UNSET}
+    return as_json(choice, index, chat=chat) | named
 
 
 def _joined_calls(pieces: list[dict[str, Any]]) -> list[ToolCall]:
     calls: dict[int, list[ToolCall]] = defaultdict(list)
     for piece in pieces:
-        call, index = call_in(piece), piece.get("index")
+        call = call_in(piece)
+        index = piece.get("index")
         if not isinstance(index, int):  # Then a name starts the next call.
             index = len(calls) if call.name else max(0, len(calls) - 1)
         calls[index].append(call)
@@ -128,19 +138,13 @@ def _joined_calls(pieces: list[dict[str, Any]]) -> list[ToolCall]:
     ]
 
 
-def _tokens(
-    chunks: list[_Chunk], first_choice: list[_Choice], written: int | None
-) -> Tokens | None:
-    holders: Iterable[_Chunk | _Choice] = itertools.chain(chunks, first_choice)
-    prompt = _first(each.prompt_token_ids for each in holders if each.prompt_token_ids)
-    output = [id_ for part in first_choice for id_ in part.token_ids or ()] if prompt else []
-    is_whole = len(output) == written  # A hidden thought leaves a gap.
-    return Tokens(prompt, output) if prompt and is_whole else None
-
-
 def _first(values: Iterable[_T | None]) -> _T | None:
     """Return the first value that is set."""
     return next(filter(None, values), None)
+
+
+def _counts_tokens(chunk: _Chunk) -> bool:
+    return bool(chunk.usage and chunk.usage.get("completion_tokens"))
 
 
 def _has_a_token(chunk: _Chunk) -> bool:
@@ -148,30 +152,3 @@ def _has_a_token(chunk: _Chunk) -> bool:
         part.text or any(structs.astuple(part.delta or part.message or _NO_DELTA))
         for part in chunk.choices or ()
     )
-
-
-def _bad_ending(choice: Choice) -> str | None:
-    if choice.finish_reason is None:
-        return "the response ended before any finish reason"
-    return failed_finish(choice.finish_reason)
-
-
-def decode_whole(body: bytes) -> Completion:
-    """Decode a 200 response that was not timed."""
-    return decode([body], [0.0], 0.0)
-
-
-def error_message(body: bytes) -> str:
-    """The message in any of the shapes that servers give an error."""
-    try:
-        found = msgspec.json.decode(body)
-    except (ValueError, RecursionError):
-        return _show(body)
-    for key in ("error", "detail", "message"):
-        if isinstance(found, dict) and found.get(key):
-            found = found[key]
-    return one_line(found, 400) if isinstance(found, str) else _show(body)
-
-
-def _show(data: bytes) -> str:
-    return one_line(data[:1000].decode(errors="replace"))

@@ -9,12 +9,14 @@ from msgspec import structs
 
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.devices import gpus_per_replica
-from pytest_batchgpu.engines.protocol import Body, Completion, EngineInfo, Reply, Tokens, TokenScore
+from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
 from pytest_batchgpu.engines.ray.cluster import Cluster
 from pytest_batchgpu.engines.ray.node import Node
 from pytest_batchgpu.errors import BatchGpuError, EngineError
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
 from pytest_batchgpu.process.child import SpawnOptions
+from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.exchange import Body, Reply, Request
 from pytest_batchgpu.text import one_line
 
 _PLACEMENT_TIMEOUT_S = 60.0
@@ -58,14 +60,10 @@ class RayEngine(Engine):
         info: EngineInfo = await self._call("start")
         return structs.replace(info, replicas=[replica])
 
-    async def complete(self, body: Body) -> Completion:
+    async def send(self, request: Request) -> Reply:
         started = time.monotonic()
-        result: Completion = await self._call("complete", body)
-        result.latency_s = time.monotonic() - started
-        return result
-
-    async def relay(self, path: str, body: Body) -> Reply:
-        reply: Reply = await self._call("relay", path, body)
+        reply: Reply = await self._call("send", request)
+        reply.latency_s = time.monotonic() - started
         return reply
 
     async def gauges(self) -> Gauges | None:

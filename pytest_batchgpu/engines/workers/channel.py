@@ -1,10 +1,10 @@
 """A worker's end of its socket: one JSON object a line, in both directions.
 
 The parent sends ``{"id", "op", ...}``, with the op ``load``, ``generate``, ``render``, ``score`` or
-``reset``, and gets one answer with the same id. A body with a ``url``, such as one for embeddings,
-is answered with ``reply``: the JSON that a server would give. While it is generating, the worker
-also sends ``{"gauges": ..., "tokens": N}``, where N counts all the tokens that it has worked on.
-Only a change in N shows that the engine has not stalled.
+``reset``, and gets one answer with the same id. That to ``generate`` has ``reply``, the JSON that a
+server would give, or else ``error``. While it is generating, the worker also sends
+``{"gauges": ..., "tokens": N}``, where N counts all the tokens that it has worked on. Only a change
+in N shows that the engine has not stalled.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 _WITHOUT_EFFECT = {
@@ -102,9 +102,25 @@ def options_of(body: dict[str, Any], honoured: Honoured) -> dict[str, Any]:
     return options
 
 
-def token_ids(request: dict[str, Any], prompt: Iterable[int], output: Iterable[int]) -> object:
-    """Return the ``tokens`` of an answer to ``generate``."""
-    return [[*prompt], [*output]] if request["body"].get("return_token_ids") else None
+def text_reply(
+    body: dict[str, Any], prompt: Sequence[int], written: Sequence[tuple[str, str, Sequence[int]]]
+) -> dict[str, Any]:
+    """Return the reply to a chat or a completion, from each choice's text, ending and token ids."""
+    choices = []
+    for index, (text, finish_reason, ids) in enumerate(written):
+        # As in vLLM's replies, stop_reason shows that "stop" at the last allowed token is true.
+        choice: dict[str, Any] = {"index": index, "finish_reason": finish_reason}
+        choice["stop_reason"] = None
+        if "messages" in body:
+            choice["message"] = {"role": "assistant", "content": text}
+        else:
+            choice["text"] = text
+        if body.get("return_token_ids"):
+            choice |= {"prompt_token_ids": list(prompt), "token_ids": list(ids)}
+        choices.append(choice)
+    count = sum(len(ids) for _, _, ids in written)
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
+    return {"choices": choices, "usage": usage | {"total_tokens": len(prompt) + count}}
 
 
 def rendered(body: dict[str, Any], tokenizer: Any) -> str | None:

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
         Channel,
         options_of,
         rendered,
-        token_ids,
+        text_reply,
     )
     from pytest_batchgpu.engines.workers.weights import commit_of
 else:
-    from channel import TRANSFORMERS, Channel, options_of, rendered, token_ids
+    from channel import TRANSFORMERS, Channel, options_of, rendered, text_reply
     from weights import commit_of
 
 try:
@@ -186,13 +186,11 @@ class Worker:
         cuts = [text.index(stop) for stop in generation.stops if stop in text]
         if ended or full or cuts:
             generation.done = True
+            finish_reason = "stop" if ended or cuts else "length"
+            written = text[: min(cuts, default=None)], finish_reason, generated
             self.channel.answer(
                 generation.request,
-                text=text[: min(cuts, default=None)],
-                finish_reason="stop" if ended or cuts else "length",
-                prompt_tokens=len(generation.prompt),
-                output_tokens=len(generated),
-                tokens=token_ids(generation.request, generation.prompt, generated),
+                reply=text_reply(generation.request["body"], generation.prompt, [written]),
                 first_token_at=generation.first_token_at,
             )
 

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
         Channel,
         options_of,
         rendered,
-        token_ids,
+        text_reply,
     )
     from pytest_batchgpu.engines.workers.vllm_pooling import answer_all
     from pytest_batchgpu.engines.workers.weights import commit_of
 else:
-    from channel import VLLM, Channel, options_of, rendered, token_ids
+    from channel import VLLM, Channel, options_of, rendered, text_reply
     from vllm_pooling import answer_all
     from weights import commit_of
 
@@ -120,14 +120,10 @@ class Worker:
             places = (output.prompt_logprobs or [])[len(request["prompt"]) :]
             self.channel.answer(request, scores=list(map(_score, request["output"], places)))
             return
+        written = [(each.text, each.finish_reason, each.token_ids) for each in answers]
         self.channel.answer(
             request,
-            text=answers[0].text,
-            finish_reason=answers[0].finish_reason,
-            choices=[{"text": each.text, "finish_reason": each.finish_reason} for each in answers],
-            prompt_tokens=len(output.prompt_token_ids),
-            output_tokens=sum(len(each.token_ids) for each in answers),
-            tokens=token_ids(request, output.prompt_token_ids, answers[0].token_ids),
+            reply=text_reply(request["body"], output.prompt_token_ids, written),
             first_token_at=output.metrics.first_token_ts if output.metrics else None,
         )
 

@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu.evidence.prompts import Padding
+from pytest_batchgpu.routes.requests import prompt_length, token_limit
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.prompt_sizing import (
@@ -20,7 +21,7 @@ from pytest_batchgpu.stages.prompt_sizing import (
 )
 from pytest_batchgpu.stages.recorder import Task
 from pytest_batchgpu.stages.steps.long_control import QUIET_BATCH_SIZE, padded_tasks
-from pytest_batchgpu.workload.prompts import DEFAULT_MAX_TOKENS, prompt_length, token_limit
+from pytest_batchgpu.workload.prompts import DEFAULT_MAX_TOKENS
 from pytest_batchgpu.workload.record import Record
 
 FULLNESS = 0.9

@@ -1,4 +1,4 @@
-"""The client for untimed requests, against servers that speak raw HTTP on loopback."""
+"""The client with kept connections, against servers that speak raw HTTP on loopback."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,8 @@ import contextlib
 import pytest
 import uvloop
 
+from pytest_batchgpu.engines.http.client import Client
 from pytest_batchgpu.engines.http.endpoint import Endpoint
-from pytest_batchgpu.engines.http.relay import Relay
 
 LARGE = b"x" * 3 * 2**20
 
@@ -35,15 +35,17 @@ def exchange(replies, *, then=None, at_once=1, path="/v1/completions"):
 
     async def main():
         async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-            relay = Relay(
-                Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None), 30
-            )
+            port = server.sockets[0].getsockname()[1]
+            client = Client(Endpoint(f"http://127.0.0.1:{port}", None))
+            how = {"keep_alive": True, "timeout_s": 30, "max_bytes": 2**25}
             found = []
             for _ in range(len(replies) // at_once):
-                found += await asyncio.gather(*(relay.send(path, b"{}") for _ in range(at_once)))
+                found += await asyncio.gather(
+                    *(client.fetch(path, b"{}", **how) for _ in range(at_once))
+                )
                 await asyncio.sleep(0.2 if then else 0)
-            relay.close()
-            return [reply for reply, _ in found]
+            client.close()
+            return found
 
     return uvloop.run(main()), connections
 
@@ -78,7 +80,7 @@ def test_more_large_replies_than_are_read_at_once_all_arrive():
 
 def test_a_reply_that_is_cut_short_is_no_reply():
     [reply], _ = exchange([ok(b"12345")[:-2]], then="closes")
-    assert (reply.status, b"closed before" in reply.body) == (0, True)
+    assert "closed before" in reply.failure
 
 
 def test_a_path_from_a_file_cannot_add_a_header():

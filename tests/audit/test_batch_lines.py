@@ -3,8 +3,8 @@
 import itertools
 import json
 
+from pytest_batchgpu.audit.batch_lines import chat_line
 from pytest_batchgpu.audit.outputs import OutputReader
-from pytest_batchgpu.audit.plain import plain_answer
 
 MESSAGE = {"role": "assistant", "content": "7", "tool_calls": [], "function_call": None}
 CHOICE = {"index": 0, "message": MESSAGE, "finish_reason": "stop", "text": None}
@@ -55,4 +55,4 @@ def test_it_gives_each_variation_of_a_line_the_state_that_the_rules_give(tmp_pat
         for states_only in (False, True)
     )
     assert quick == slow
-    assert 100 < sum(plain_answer("", line) is not None for line in lines) < len(lines) - 100
+    assert 100 < sum(chat_line("", line) is not None for line in lines) < len(lines) - 100

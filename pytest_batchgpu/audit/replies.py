@@ -1,0 +1,101 @@
+"""Says how a record ended, from a model's reply in any vendor's form. The one reader decides."""
+
+import enum
+from collections.abc import Iterable
+
+from pytest_batchgpu.files.cells import as_json, unescaped
+from pytest_batchgpu.routes import endings
+from pytest_batchgpu.routes.answer import Answer, Choice
+from pytest_batchgpu.routes.choices import tools_of
+from pytest_batchgpu.routes.exchange import Body, Reply, Request, objects_in
+from pytest_batchgpu.routes.reader import judge, read
+from pytest_batchgpu.routes.table import CHAT
+
+
+class State(enum.IntEnum):
+    """How a record ended, from best to worst."""
+
+    ANSWERED = 0
+    CUT_OFF = 1
+    FAILED = 2
+
+
+def failed_if(condition: object) -> State:
+    return State.FAILED if condition else State.ANSWERED
+
+
+def worst(states: Iterable[State]) -> State:
+    return max(states, default=State.FAILED)
+
+
+class Replies:
+    """Reads what an output holds for one record, beside that record's request."""
+
+    def __init__(self, request: Body | None = None) -> None:
+        self._request = request or {}
+        self.models: tuple[str, str] | None = None
+        """The model that the request names, and the one that the reply does."""
+
+    def state_of(self, value: object) -> State | None:
+        """Return the state of a whole reply, or None if the value is not one."""
+        match value:
+            case {"choices": _}:
+                return self.state_of_a_chat(as_json(value))
+            case {"object": _} | {"data": [dict(), *_]} | {"results": [dict(), *_]}:
+                return self._state(read(Request("", self._request), Reply(200, as_json(value))))
+            case {"content": list(blocks), "stop_reason": reason}:  # Anthropic's message
+                return self._of_parts(blocks, reason)
+            case {"candidates": candidates}:  # Gemini's
+                return worst(map(self._of_a_candidate, objects_in(candidates)))
+            case {"promptFeedback": {"blockReason": _}}:
+                return State.FAILED
+        return None
+
+    def state_of_a_chat(self, reply: bytes) -> State:
+        return self._state(read(Request(CHAT.path, self._request), Reply(200, reply)))
+
+    def state_of_a_text(self, cell: str, finish_reason: str | None) -> State:
+        """Judge a text that the model is known to have written.
+
+        Several choices, tool calls or numbers do not fit a cell as they were, so their request
+        says nothing about it.
+        """
+        request = self._request
+        is_one_text = "input" not in request or "text" in request
+        if not is_one_text or tools_of(request) or request.get("n") not in (None, 1):
+            request = {}
+        ending = None if (finish_reason or "").lower() in endings.CALLS_A_TOOL else finish_reason
+        return self._judged(request, Choice(unescaped(cell), finish_reason=ending))
+
+    def _of_a_candidate(self, candidate: Body) -> State:
+        content = candidate.get("content")
+        parts = content.get("parts") if isinstance(content, dict) else content
+        return self._of_parts(
+            parts, candidate.get("finishReason") or candidate.get("finish_reason")
+        )
+
+    def _of_parts(self, parts: object, finish_reason: object) -> State:
+        """A part says something if it has text or is a call. A thought does not."""
+        said = [
+            part
+            for part in objects_in(parts)
+            if not (part.get("thought") or "thinking" in str(part.get("type")))
+        ]
+        reason = finish_reason if isinstance(finish_reason, str) else None
+        if any(not isinstance(part.get("text"), str) for part in said):
+            return (
+                State.FAILED if endings.interruption(reason) else State(endings.is_cut_off(reason))
+            )
+        return self._judged(self._request, Choice("".join(p["text"] for p in said), [], reason))
+
+    def _judged(self, request: Body, choice: Choice) -> State:
+        answer = Answer(choices=[choice])
+        judge(request, answer)
+        return self._state(answer)
+
+    def _state(self, answer: Answer) -> State:
+        if answer.fault:
+            return State.FAILED
+        if answer.model and isinstance(asked := self._request.get("model"), str):
+            self.models = asked, answer.model
+        return State.CUT_OFF if answer.is_cut_off else State.ANSWERED
