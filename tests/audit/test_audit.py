@@ -35,6 +35,10 @@ def audit(project, monkeypatch, capsys):
     return run
 
 
+def request_with(project, **fields):
+    project.write("in.jsonl", [line | {"body": line["body"] | fields} for line in batch(4)])
+
+
 def result(id_, status=200, error=None):
     return {
         "id": "batch_req",
@@ -42,6 +46,30 @@ def result(id_, status=200, error=None):
         "response": {"status_code": status, "body": {"choices": [{"text": "4"}]}},
         "error": error,
     }
+
+
+@pytest.mark.parametrize(
+    ("names", "found"),
+    [
+        (["m-2027-01-01"] * 4, {}),
+        (["served-name"] * 4, {}),
+        (["m", "m", "fallback", "m"], {"failed": ["r2"]}),
+        (["m-mini", "m-mini", "m-mini", "m"], {"failed": ["r0", "r1", "r2"]}),
+    ],
+)
+def test_an_output_holds_the_answers_of_one_model(project, audit, names, found):
+    request_with(project, model="m")
+    rows = [result(f"r{n}") for n in range(4)]
+    for row, name in zip(rows, names, strict=True):
+        row["response"]["body"]["model"] = name
+    assert audit(project.write("out.jsonl", rows)) == found
+
+
+def test_a_table_is_held_to_its_requests_constraint(project, audit):
+    request_with(project, guided_choice=["yes", "no"])
+    answers = enumerate(["yes", "no", "Yes, I think so.", "no"])
+    rows = [{"custom_id": f"r{n}", "output": text, "finish_reason": "stop"} for n, text in answers]
+    assert audit(project.write("out.jsonl", rows)) == {"failed": ["r2"]}
 
 
 def test_each_fault_is_listed_by_id(project, audit):
@@ -112,6 +140,7 @@ def test_rows_without_an_answer_have_failed(project, audit):
 
 
 def test_a_success_without_an_answer_has_failed(project, audit):
+    request_with(project, tools=[{"type": "function", "function": {"name": "save"}}])
     choices = [
         [],
         [{"finish_reason": "abort"}],

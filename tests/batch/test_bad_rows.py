@@ -37,7 +37,10 @@ def test_each_is_in_the_table_in_its_place_with_its_error(project, scripted, run
     table = read_jsonl(project.path / "out.jsonl")
     assert [row["id"] for row in table] == [row["id"] for row in rows]
     for name, (_, why) in BAD.items():
-        assert (table[int(name[1:])]["output"], why in table[int(name[1:])]["error"]) == (None, True)
+        assert (table[int(name[1:])]["output"], why in table[int(name[1:])]["error"]) == (
+            None,
+            True,
+        )
     assert all(row["question"] in row["output"] for row in table if not row["error"])
     assert len(server.prompts) == 12
 

@@ -42,7 +42,9 @@ def test_the_schema_and_every_value_stay(project, scripted, run, ids):
     pyarrow.parquet.write_table(table, project.path / "in.parquet")
 
     run(server := scripted(), *FILES).expect(0)
-    before, after = (pyarrow.parquet.read_table(project.path / f"{n}.parquet") for n in ("in", "out"))
+    before, after = (
+        pyarrow.parquet.read_table(project.path / f"{n}.parquet") for n in ("in", "out")
+    )
     after = after.select(before.column_names)
     assert after.schema.equals(before.schema, check_metadata=True)
     assert after.drop_columns("ratio").equals(before.drop_columns("ratio"))

@@ -1,11 +1,15 @@
 """How far rounding and batching move real embeddings and scores, and whether swaps are caught."""
 
+import json
+
 import torch
 import transformers
 
 from pytest_batchgpu.checks.distances import stayed_near
 from pytest_batchgpu.checks.texts import Twins
-from pytest_batchgpu.routes.table import EMBEDDINGS, SCORE, read_reply
+from pytest_batchgpu.routes.exchange import Reply, Request
+from pytest_batchgpu.routes.reader import read
+from pytest_batchgpu.routes.table import EMBEDDINGS, SCORE
 from tests.benchmarks.common import show
 from tests.support import DATA, read_jsonl
 
@@ -34,7 +38,9 @@ def answers(name, texts, dtype, batch_size):
             summed = (model(**tokens).last_hidden_state * tokens.attention_mask[..., None]).sum(1)
             rows = [{"embedding": v} for v in torch.nn.functional.normalize(summed).tolist()]
         route = SCORE if name == RERANKER else EMBEDDINGS
-        yield from (read_reply(route, {}, {"data": [row]}).comparable[0].text for row in rows)
+        for row in rows:
+            reply = Reply(200, json.dumps({"data": [row]}).encode())
+            yield read(Request(route.path, {}), reply).comparable[0].text
 
 
 def judge(texts, before, after):

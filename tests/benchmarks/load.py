@@ -40,7 +40,7 @@ def ours(project, url, count, streams=STREAMS):
     project.configure(
         url=url,
         dataset="d.jsonl",
-        max_tokens=TOKENS,
+        max_tokens=2 * TOKENS,  # An answer that uses its whole limit is cut off.
         stage=stages((count, streams)),
         gates={"max_p99": "1h"},
     )

@@ -1,6 +1,7 @@
 """Time and memory of ``run`` and ``audit`` on a million records, and a report on 100,000.
 
-``million KIND...`` runs only some of lines, table, embeddings and report.
+``million KIND...`` runs only some of lines, table, embeddings, wide and report. ``wide`` is
+1,100 Parquet rows of 500 KB.
 """
 
 import json
@@ -19,11 +20,18 @@ questions = [f"Ada has {{n}} pens and buys 2" for n in range({RECORDS})]
 pyarrow.parquet.write_table(pyarrow.table({{"id": ids, "question": questions}}), "in.parquet")
 """
 """In a process of its own, because a child's peak memory starts at its parent's."""
+WRITE_WIDE_ROWS = """
+import os, sys, pyarrow.parquet
+columns = {"id": list(range(1100)), "question": ["Ada has 3 pens and buys 2"] * 1100}
+columns[sys.argv[1]] = [os.urandom(250_000).hex() for _ in range(1100)]
+pyarrow.parquet.write_table(pyarrow.table(columns), f"{sys.argv[1]}.parquet")
+"""
 
 
 def measure(project, server, source, output):
     files = [f"--input={source}", f"--output={output}"]
-    run, rows = ["run", *files, f"--url={server.url}"], [[f"{source} to {output}", "s", "peak MB"]]
+    run = ["run", *files, f"--url={server.url}"]
+    rows = [[f"{source} to {output}", "s", "peak MB"]]
     for name, arguments in {"run": run, "run, all done": run, "audit": ["audit", *files]}.items():
         cost = cost_of(project.start("batchgpu", *arguments, stdout=subprocess.DEVNULL))
         rows.append([name, f"{cost.seconds:.1f}", f"{cost.peak_mb:.0f}"])
@@ -57,6 +65,16 @@ def embeddings(project):
         measure(project, server, "in.jsonl", "out.parquet")
 
 
+def wide(project):
+    """The 500 KB are in the prompt, or in a column that is only copied."""
+    for column in ("question", "attachment"):
+        subprocess.run(
+            [sys.executable, "-c", WRITE_WIDE_ROWS, column], cwd=project.path, check=True
+        )
+        with FakeServer(delay=0, context=None) as server:
+            measure(project, server, f"{column}.parquet", f"{column}-answered.parquet")
+
+
 def report(project):
     with FakeServer(delay=0, mix_above=8) as server:
         plan = stages((2000, 4), (100_000, 64))
@@ -70,7 +88,7 @@ def report(project):
     )
 
 
-for trial in (lines, table, embeddings, report):
+for trial in (lines, table, embeddings, wide, report):
     if trial.__name__ in sys.argv[1:] or not sys.argv[1:]:
         with scratch_project() as scratch:
             trial(scratch)

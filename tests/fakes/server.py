@@ -64,6 +64,8 @@ class Script:
     renamed_after: int | None = None
     reads_tokens: int | None = None
     """It cuts longer prompts to this, and says nothing."""
+    reads_turns: int = 0
+    """It drops all but so many of a chat's last messages, and says nothing."""
     thinks: str | None = None
     """What opens its thought. One that has under 200 tokens is cut off, after the right number."""
     scores: bool = False
@@ -275,7 +277,9 @@ class Server:
             text = text.rpartition("\n")[2]
         if script.slips and crowd > script.slips[0] and self.chance.random() < script.slips[1]:
             text = text.replace(" ", "~", 1)
-        read = min(len(question) // 4 + 1, script.reads_tokens or 10**9)
+        earlier = body.get("messages", [])[-script.reads_turns : -1]
+        chars = len(question) + sum(len(message["content"]) for message in earlier)
+        read = min(chars // 4 + 1, script.reads_tokens or 10**9)
         usage = {"prompt_tokens": read, "completion_tokens": len(text) // 4 + 1}
         if script.scores and body.get("return_token_ids"):
             usage["completion_tokens"] = len(text)

@@ -65,14 +65,16 @@ def test_the_way_a_file_was_saved_does_not_matter(project, name, save):
         ("d.csv", b'id,text\n1,"a\n2,b\n', "line 2: not valid CSV"),
         ("d.csv", b"id,ID\n1,2\n", "two columns are named id"),
         ("d.csv", b"id,text,text\n1,2,3\n", "two columns are named text"),
-        ("d.csv", b"\n1,a,x\nid,text,y\n2,b,x\n", "line 2: this looks like a record"),
+        ("d.csv", b"\n1,a,x\nid,text,y\n2,b,x\n", "If line 3 is the header, it has to come first"),
         ("d.json", b'\n\n[\n{"id": 1},\n{"id"}]', "line 5: not valid JSON"),
-        ("d.csv", b"1,a\nid,text\n2,b\n", "line 1: this looks like a record"),
+        ("d.csv", b"1,a\nid,text\n2,b\n", "If line 2 is the header, it has to come first"),
         (
             "d.csv",
             b"ID\nid;subject\n2;b\n",
             "line 1: this could be the header, and so could line 2",
         ),
+        ("d.tsv", b'id\ttext\n1\t"Hi\n2\tb\n3\t5 feet 2"\n', "line 2: a quote .* on line 4"),
+        ("d.json", b'{"id": {"0": 1, "1": 2}, "text": {"0": "a", "1": "b"}}', "orient"),
         ("d.csv", b"1,a\n", "a column named id"),
         ("d.csv", "id,text\n1,a\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         ("d.jsonl", JSONL.encode("utf-16-be"), "UTF-16 with no byte-order mark|not valid UTF-8"),
@@ -109,6 +111,27 @@ def test_a_record_with_one_list_is_not_taken_for_a_list_of_records(project):
 def test_a_label_that_is_a_columns_name_is_still_a_label(project):
     table = "id,text\n1,a\n2,id\n"
     assert read(project.write("d.csv", table)) == [("1", "a"), ("2", "id")]
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "texts"),
+    [
+        ("d.tsv", 'id\ttext\n1\t"Hi, he said\n2\tb\n', ['"Hi, he said', "b"]),
+        ("d.tsv", 'id\ttext\n1\t"Hi" he said\n2\t"b"\n', ['"Hi" he said', '"b"']),
+        ("d.tsv", 'id\ttext\n1\t"two\nlines"\n2\t"a ""b"""\n', ["two\nlines", 'a "b"']),
+        ("d.csv", "id,text\n1,    x = 1\n2, b \n", ["    x = 1", " b "]),
+        ("d.csv", "text, id\n  a, 1\n", ["  a"]),
+        ("d.csv", "id,text,kind\n1,a,Bug\n2,b,ID\n3,c,Question\n", ["a", "b", "c"]),
+        ("d.csv", 'id,text\n1,"a\nid,text\nb"\n', ["a\nid,text\nb"]),
+    ],
+)
+def test_cells_are_read_as_they_were_written(project, name, table, texts):
+    assert [text for _, text in read(project.write(name, table))] == texts
+
+
+def test_columns_without_a_name_are_kept(project):
+    [row] = read_rows(project.write("d.csv", ",id,,text,\n0,7,x,a,y\n"), ["id"])
+    assert list(row.fields.values()) == ["0", "7", "x", "a", "y"]
 
 
 PIECES = [*(bytes([byte]) for byte in b'{}[]":,;\n\r\0001'), b"id", b"\xff\xfe", b"\x1f\x8b"]

@@ -14,7 +14,7 @@ from pytest_batchgpu.routes.answer import text_of
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.reader import read
 from pytest_batchgpu.routes.sketch import sketch_in
-from pytest_batchgpu.routes.table import CHAT, EMBEDDINGS, RERANK, ROUTES
+from pytest_batchgpu.routes.table import CHAT, EMBEDDINGS, RERANK, RESPONSES, ROUTES, SCORE
 
 CITY = {"type": "object", "required": ["city"]}
 TOOLS = {"tools": [{"type": "function", "function": {"name": "go", "parameters": CITY}}]}
@@ -72,6 +72,14 @@ def embedded(*rows):
         (fitting(type="dict"), said("{"), "not valid JSON"),
         (JSON, said("<think>So</think> {}"), None),
         (JSON, said('{"a": ', finish="length"), "cut off: raise max_tokens"),
+        (fitting(type="integer"), said("200.0"), None),
+        (TOOLS, said("I will call it.", finish="tool_calls"), "holds no call"),
+        ({}, said("<think>So</think>\n\n"), "only a thought"),
+        ({}, said("So</think>"), "only a thought"),
+        ({}, said("<think>So", finish="length"), "only a thought: raise max_tokens"),
+        ({}, said("", reasoning_content="So"), "is empty"),
+        *(({}, said("A", finish=r), None) for r in ("eos_token", "end_turn", "STOP", "max_tokens")),
+        *(({}, said("A", finish=r), f"reason {r}") for r in ("abort", "error", "safety", "new")),
     ],
 )
 def test_a_chat_is_read_alike_whole_and_streamed(request_, reply, fault):
@@ -80,6 +88,95 @@ def test_a_chat_is_read_alike_whole_and_streamed(request_, reply, fault):
     events = as_events(json.dumps(reply).encode(), include_usage=True)
     streamed = read(Request(CHAT.path, request_), assemble(events, [0] * len(events), 0, chat=True))
     assert (streamed.choices, streamed.fault) == (found.choices, found.fault)
+
+
+LABELS, DIGITS = ["yes", "no"], r"\d{3}"
+
+
+@pytest.mark.parametrize(
+    ("request_", "fits", "misfit"),
+    [
+        (fitting(**CITY), '{"city": 1}', "{}"),
+        ({"response_format": {"type": "json_object", "schema": CITY}}, '{"city": 1}', "{}"),
+        ({"response_format": {"type": "regex", "value": DIGITS}}, "123", "1234"),
+        ({"structured_outputs": {"json": CITY}}, '{"city": 1}', "{}"),
+        ({"structured_outputs": {"json_object": True}}, "{}", "Sure: {}"),
+        ({"structured_outputs": {"choice": LABELS}}, "<think>Hm</think> no\n", "Yes, it is."),
+        ({"structured_outputs": {"regex": DIGITS}}, "123", "It is 123"),
+        ({"guided_json": json.dumps(CITY)}, '{"city": 1}', "{}"),
+        ({"guided_choice": LABELS}, "yes", "maybe"),
+        ({"guided_regex": DIGITS}, "123", "12"),
+        ({"json_schema": CITY}, '{"city": 1}', "{}"),
+        ({"nvext": {"guided_choice": LABELS}}, "yes", "maybe"),
+        ({"extra_body": {"guided_json": CITY}}, '{"city": 1}', "{}"),
+    ],
+)
+def test_a_constraint_holds_however_it_is_spelt(request_, fits, misfit):
+    assert read_reply(CHAT, request_, said(fits)).fault is None
+    assert read_reply(CHAT, request_, said(misfit)).fault
+
+
+def test_only_a_cut_breaks_a_grammar():
+    request = {"guided_grammar": 'root ::= "(" root ")" | "x"'}
+    assert read_reply(CHAT, request, said("(x)")).fault is None
+    assert "cut off" in read_reply(CHAT, request, said("((x", finish="length")).fault
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "cut_off"),
+    [(8, {}, True), (7, {}, False), (9, {}, False), (8, {"stop_reason": None}, False)],
+)
+def test_a_chat_that_used_its_whole_limit_is_cut_off_unless_its_stop_is_named(
+    written, stop, cut_off
+):
+    reply = said("A") | {"usage": {"completion_tokens": written}}
+    reply["choices"][0] |= stop
+    assert read_reply(CHAT, {"max_tokens": 8}, reply).is_cut_off == cut_off
+
+
+def test_a_completed_response_that_used_its_whole_limit_is_incomplete():
+    message = {"type": "message", "content": [{"type": "output_text", "text": "It began"}]}
+    reply = {"status": "completed", "output": [message], "usage": {"output_tokens": 8}}
+    assert read_reply(RESPONSES, {"max_output_tokens": 9}, reply).fault is None
+    assert "cut off" in read_reply(RESPONSES, {"max_output_tokens": 8}, reply).fault
+
+
+PROSE = "The parcel came two days late, and its box was wet. " * 200
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "usage", "shortened"),
+    [
+        (PROSE, {}, {"prompt_tokens": 2600}, False),
+        (PROSE, {}, {"prompt_tokens": 1024}, True),
+        (PROSE, {}, {"prompt_tokens": 25}, True),
+        (PROSE, {}, {"prompt_tokens": 0}, False),
+        (PROSE, {}, {"prompt_tokens": 5, "prompt_tokens_details": {"cached_tokens": 2595}}, False),
+        (PROSE, {"truncate_prompt_tokens": 25}, {"prompt_tokens": 25}, False),
+        (f"<think>{PROSE}</think> So.", {}, {"prompt_tokens": 25}, False),
+        (("-" * 200 + " " * 200 + "\n") * 50, {}, {"prompt_tokens": 300}, False),
+        ("\u4eca\u5929\u5929\u6c14" * 2000, {}, {"prompt_tokens": 2000}, False),
+        ("\u4eca\u5929\u5929\u6c14" * 2000, {}, {"prompt_tokens": 512}, True),
+    ],
+    ids=lambda value: value[:9] if isinstance(value, str) else None,
+)
+def test_a_prompt_that_the_count_of_tokens_cannot_hold(text, fields, usage, shortened):
+    request = {"messages": [{"role": "user", "content": text}], **fields}
+    fault = read_reply(CHAT, request, said("A") | {"usage": usage}).fault
+    assert "cuts long prompts" in fault if shortened else fault is None
+
+
+@pytest.mark.parametrize(("route", "field"), [(EMBEDDINGS, "embedding"), (SCORE, "score")])
+def test_indices_have_to_be_a_permutation(route, field):
+    def read_labelled(*pairs):
+        data = [{"index": n, field: [x, 1] if route is EMBEDDINGS else x} for n, x in pairs]
+        request = {"input": ["a", "b"]} if route is EMBEDDINGS else {"text_2": ["a", "b"]}
+        return read_reply(route, request | {"text_1": "q"}, {"data": data})
+
+    in_order, swapped = read_labelled((0, 0.1), (1, 0.9)), read_labelled((1, 0.9), (0, 0.1))
+    assert in_order.comparable == swapped.comparable != []
+    for indices in [(0, 0), (1, 2), (-1, 0)]:
+        assert "ind" in read_labelled(*zip(indices, (0.1, 0.9), strict=True)).fault
 
 
 def test_tool_calls_are_compared_as_one_object():

@@ -21,7 +21,20 @@ def test_one_that_cuts_the_datasets_own_prompts_fails_at_the_first_stage(project
     dataset = project.write("d.jsonl", rows)
     project.gate(url=serve().url, dataset=dataset).expect(0)
     run = project.gate(url=serve(reads_tokens=512).url, dataset=dataset)
-    assert run.expect(1, "counted 512 tokens in id").failed == {("truncation", 1)}
+    assert ("truncation", 1) in run.expect(1, "counted 512 tokens in id").failed
+    assert [record["id"] for record in run.records if record["error"]] == ["7"]
+
+
+def test_one_that_drops_a_chats_first_turns_however_little_they_hold(project, serve):
+    def chat(number):
+        turns = ["Hello.", "Hello, Ada.", f"{'And so on. ' * 200}Ada has {number} pens and buys 2"]
+        roles = ["user", "assistant", "user"]
+        return [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
+
+    dataset = project.write("d.jsonl", [{"prompt": chat(n), "answer": n + 2} for n in range(40)])
+    project.gate(url=serve().url, dataset=dataset).expect(0)
+    run = project.gate(url=serve(reads_turns=1).url, dataset=dataset)
+    assert run.expect(1, "cuts long prompts").failed == {("truncation", 1)}
 
 
 def test_a_cache_that_looks_at_the_whole_request_is_defeated(project, serve):

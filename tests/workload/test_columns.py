@@ -69,7 +69,13 @@ ALPACA = [{"instruction": "Add.", "input": "1, 2"}, {"instruction": "Greet.", "i
     [
         ([BOTH], "text", "{text} {question}", ["T Q"], "columns text, question."),
         ([BOTH], "text", None, ["T"], "column text. Not sent: question."),
-        ([{"prompt": "P", "Question": "Q"}], None, "{prompt} {question}", ["P Q"], "prompt, Question"),
+        (
+            [{"prompt": "P", "Question": "Q"}],
+            None,
+            "{prompt} {question}",
+            ["P Q"],
+            "prompt, Question",
+        ),
         ([{"text": "T"}], None, "{question}, {prompt}", ["T, T"], "column text."),
         (ALPACA, None, None, ["Add.\n\n1, 2", "Greet."], "columns instruction, input."),
         (ALPACA, None, "{instruction}/{input}", ["Add./1, 2", "Greet./"], "instruction, input."),

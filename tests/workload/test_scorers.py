@@ -21,6 +21,8 @@ def score(name, output, gold, **options):
         ("exact", "<think>hm</think> Paris\n", "Paris", ("Paris", True)),
         ("exact", "paris", "Paris", ("paris", False)),
         ("json", '```json\n{"b": 1, "a": 2}\n```', '{"a":2, "b":1}', ('{"a":2,"b":1}', True)),
+        ("json", '{"a": [200.0, 2e1]}', '{"a": [200, 20]}', ('{"a":[200,20]}', True)),
+        ("json", '{"a": 1}', '{"a": true}', ('{"a":1}', False)),
         ("json", '{"a": ', None, (None, None)),
         ("lm-eval-strict", "#### 1,600.", "so #### 1,600", ("1600", True)),
         ("lm-eval-strict", "It is 16", "#### 16", (None, False)),
@@ -46,6 +48,12 @@ def test_a_schema_decides_what_is_readable(tmp_path):
     schema.write_text('{"type": "object", "required": ["label"]}')
     assert score("json", '{"label": 1}', None, schema=str(schema))[0]
     assert score("json", '{"other": 1}', None, schema=str(schema))[0] is None
+
+
+def test_the_scorer_validates_as_the_reader_of_replies_does(tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"multipleOf": 0.01}')
+    assert score("json", "19.99", None, schema=str(schema))[0]
+    assert score("json", "19.995", None, schema=str(schema))[0] is None
 
 
 @pytest.mark.parametrize("target", ["labels.json", "#/$defs/labels"])
