@@ -55,7 +55,7 @@ class OpenAIEngine(Engine):
 
     @property
     def progress(self) -> int:
-        self._progress += self._client.got_a_token()
+        self._progress += self._client.streams.got_a_token()
         return self._progress
 
     async def start(self) -> EngineInfo:

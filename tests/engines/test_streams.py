@@ -11,6 +11,7 @@ import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_batchgpu.engines.http import bulk
 from pytest_batchgpu.engines.http.endpoint import Endpoint
 from pytest_batchgpu.engines.http.stream import assemble
 from pytest_batchgpu.engines.openai import OpenAIEngine
@@ -172,33 +173,52 @@ WORDS = [chunk(delta(content=f"{n} ")) for n in range(300)]
 ENDING = chunk(delta(finish="stop") + DONE)
 
 
-@pytest.mark.parametrize(("head", "in_bulk"), [(CLOSING, True), (CHUNKED, False)])
-def test_a_long_stream_is_read_in_bulk_only_if_the_server_will_close(monkeypatch, head, in_bulk):
+each_server = pytest.mark.parametrize("head", [CLOSING, CHUNKED], ids=["closes", "stays open"])
+UNDER_WAY = [*WORDS[:100], 0.6, *WORDS[100:]]
+
+
+@each_server
+def test_a_long_stream_is_read_in_bulk(monkeypatch, head):
     reads, read = [], os.read
     monkeypatch.setattr(os, "read", lambda *where: reads.append(where) or read(*where))
-    result = complete([head, *WORDS, ENDING], look_s=0.02, progress=[])
+    result = complete([head, *UNDER_WAY, ENDING], look_s=0.02, progress=[])
     assert (result.text.split(), result.error) == ([str(n) for n in range(300)], None)
-    assert bool(reads) == in_bulk
+    assert reads
     assert result.ttft_s < result.latency_s / 2
 
 
+@each_server
 @pytest.mark.parametrize(
     ("ending", "error"),
-    [
-        ([ENDING, 600], None),
-        ([], "the connection closed before the response was complete"),
-    ],
-    ids=["it breaks its promise to close", "it is cut"],
+    [([ENDING, 600], None), ([], "the connection closed before the response was complete")],
+    ids=["left open", "cut"],
 )
-def test_a_stream_that_is_read_in_bulk_ends_as_any_other(ending, error):
-    result = complete([CLOSING, *WORDS, *ending], look_s=0.02, progress=[], request_timeout=20)
+def test_a_stream_that_is_read_in_bulk_ends_as_any_other(head, ending, error):
+    result = complete([head, *UNDER_WAY, *ending], look_s=0.02, progress=[], request_timeout=20)
     assert (len(result.text.split()), result.error) == (300, error)
 
 
-def test_a_stream_that_is_read_in_bulk_shows_its_progress_and_its_stall():
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [CLOSING, WORDS[0], 1, ENDING],
+        [CHUNKED, WORDS[0], 1, ENDING, 600],
+        [CHUNKED, WORDS[0], 1, chunk(delta(finish="stop")), chunk(b""), 600],
+        [HEAD, delta(content="0 "), 1, delta(finish="stop")],
+    ],
+    ids=["a close", "[DONE]", "the last chunk", "an unannounced close"],
+)
+def test_the_end_of_a_stream_is_seen_without_waiting_for_the_next_read(monkeypatch, pieces):
+    monkeypatch.setattr(bulk, "_read", lambda *_: None)
+    result = complete(pieces, look_s=0.02, progress=[], request_timeout=20)
+    assert (result.text, result.error) == ("0 ", None)
+
+
+@each_server
+def test_a_stream_that_is_read_in_bulk_shows_its_progress_and_its_stall(head):
     progress = []
-    complete([CLOSING, *[WORDS[0], 0.05] * 15, 1, ENDING], look_s=0.02, progress=progress)
-    assert progress[-1] > 7
+    complete([head, *[WORDS[0], 0.05] * 25, 1, ENDING], look_s=0.02, progress=progress)
+    assert progress[-1] > 15
     assert progress[-1] == progress[-5]
 
 
@@ -209,7 +229,7 @@ def test_tls_is_verified(monkeypatch):
     with authority.cert_pem.tempfile() as file:
         monkeypatch.setenv("SSL_CERT_FILE", file)
         assert complete([HEAD, BODY, DONE], tls=context).text == TEXT
-        long = complete([CLOSING, *WORDS, ENDING], tls=context, look_s=0.02, progress=[])
+        long = complete([CLOSING, *UNDER_WAY, ENDING], tls=context, look_s=0.02, progress=[])
         assert (len(long.text.split()), long.error) == (300, None)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import NamedTuple
 
+from pytest_batchgpu.engines.http.bulk import BulkReader
 from pytest_batchgpu.engines.http.endpoint import Endpoint, why_no_connection
 from pytest_batchgpu.engines.http.response import Response
 
@@ -44,7 +45,7 @@ class Client:
         self._address: str | None = None
         self._idle: list[_Idle] = []
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
-        self._watched: set[Response] = set()
+        self.streams = BulkReader()
         self.refused = False
         """Whether the latest connection found nothing listening."""
 
@@ -69,14 +70,14 @@ class Client:
                 transport.write(self._endpoint.request(path, body, headers))
             del body  # Hundreds of long prompts can be waiting here.
             if not keep_alive:
-                self._watched.add(response)
+                self.streams.add(response)
             await response.done
             if not response.is_finished:
                 async with self._large:
                     await response.read_on()
         finally:
             timer.cancel()
-            self._watched.discard(response)
+            self.streams.discard(response)
             response.finish("it was cancelled")
             # A server can refuse a request before it has read all of it.
             if keep_alive and response.keeps_alive and response.status == 200:
@@ -85,12 +86,6 @@ class Client:
             else:
                 transport.abort()
         return response
-
-    def got_a_token(self) -> bool:
-        """Whether any timed response has gained part of an answer since the last call."""
-        # look() drains the socket, so call it on every response. any() would stop early.
-        found = [response.look() for response in self._watched]
-        return any(found)
 
     def close(self) -> None:
         while self._idle:

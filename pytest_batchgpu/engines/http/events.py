@@ -3,7 +3,7 @@
 import codecs
 from typing import NamedTuple
 
-_DATA, _LINE_FEED = b"data: ", ord("\n")
+_DATA = b"data: "
 
 
 class ErrorEvent(NamedTuple):
@@ -15,12 +15,11 @@ def messages_in(stream: bytes) -> list[bytes | ErrorEvent]:
     text = stream.removeprefix(codecs.BOM_UTF8)
     if b"\r" in text:
         text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    found = (
-        # Nearly every event is one line of data.
-        event[len(_DATA) :] if event.startswith(_DATA) and _LINE_FEED not in event else _read(event)
-        for event in text.split(b"\n\n")[:-1]
-    )
-    return list(filter(None, found))
+    if text.startswith(_DATA) and text.endswith(b"\n\n"):
+        lines = text[len(_DATA) : -2].split(b"\n\n" + _DATA)
+        if text.count(b"\n") == 2 * len(lines):  # Each event is one line of data, as is usual.
+            return list(filter(None, lines))
+    return list(filter(None, map(_read, text.split(b"\n\n")[:-1])))
 
 
 def end_of(data: bytes, stream: bytes) -> int:

@@ -1,11 +1,7 @@
 """Reads one HTTP response from a connection. It stamps each read, and parses no body."""
 
 import asyncio
-import contextlib
 import email.utils
-import os
-import re
-import socket
 import time
 from typing import cast
 
@@ -13,14 +9,8 @@ import httptools
 
 from pytest_batchgpu import units
 
-_DONE = (b"[DONE]\n\n", b"[DONE]\r\n\r\n")
+DONE_EVENTS = (b"[DONE]\n\n", b"[DONE]\r\n\r\n")
 _LARGE_BYTES = 2**19
-_TOKEN = re.compile(rb'(?:content|text|reasoning|arguments)": ?"[^"]')
-"""Part of an answer. Comments, pings and empty deltas can come from a stalled server."""
-_UNDER_WAY = 5
-"""How many looks must have found a token. A short answer is read as it comes, because a busy
-server can close some milliseconds after its last event."""
-_COLLECTED_BYTES = 2**15
 
 
 class Response(asyncio.Protocol):
@@ -43,9 +33,6 @@ class Response(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._max_bytes = max_bytes
         self._pause_above = _LARGE_BYTES if pauses_when_large else max_bytes
-        self._collecting: int | None = None
-        """The socket's descriptor, once the kernel collects for it."""
-        self._pieces_seen = self._looks_with_tokens = 0
 
     @property
     def body(self) -> bytes:
@@ -101,7 +88,7 @@ class Response(asyncio.Protocol):
     def on_body(self, piece: bytes) -> None:
         self.pieces.append(piece)
         self.stamps.append(self.ended)
-        if piece.endswith(_DONE):  # Some servers keep the connection open after this.
+        if piece.endswith(DONE_EVENTS):  # Some servers keep the connection open after this.
             self.finish(None)
 
     def on_message_complete(self) -> None:
@@ -136,27 +123,6 @@ class Response(asyncio.Protocol):
             self.done = self.done.get_loop().create_future()
             self.transport.resume_reading()
             await self.done
-
-    def look(self) -> bool:
-        """Read what has been collected. Return whether a token came since the last look."""
-        if self.transport.is_closing():  # Its descriptor may be another connection's by now.
-            return False
-        if self._collecting is not None:
-            with contextlib.suppress(OSError):  # Nothing came, or the transport reports it next.
-                self.data_received(os.read(self._collecting, _COLLECTED_BYTES))
-        found = any(map(_TOKEN.search, self.pieces[self._pieces_seen :]))
-        self._pieces_seen = len(self.pieces)
-        self._looks_with_tokens += found
-        if found and self._looks_with_tokens == _UNDER_WAY and self._ends_with_a_close():
-            connection = self.transport.get_extra_info("socket")
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _COLLECTED_BYTES)
-            self._collecting = connection.fileno()
-        return found
-
-    def _ends_with_a_close(self) -> bool:
-        """Under TLS, a server waits for our answer to its last message before it closes."""
-        is_plain = self.transport.get_extra_info("sslcontext") is None
-        return is_plain and self.headers.get(b"connection", b"").lower() == b"close"
 
     def _pause_or_give_up(self) -> None:
         if self.is_too_large:
