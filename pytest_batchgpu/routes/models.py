@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from pytest_batchgpu.text import one_line
+
 _LATEST = re.compile(r"[-:@]latest$")
 _AT_MOST_A_DATE = re.compile(r"([-_:@]\d{4}[-\d]*)?")
 
@@ -34,7 +36,8 @@ class ModelName:
         return self.settled is not None and self.is_exactly(self.settled) and self.is_exactly(named)
 
     def is_exactly(self, named: str) -> bool:
-        return named == self.asked or any(fnmatchcase(named, each) for each in self.aliases)
+        is_asked = named in (self.asked, one_line(self.asked))  # The reader shortens a name.
+        return is_asked or any(fnmatchcase(named, each) for each in self.aliases)
 
     def could_be(self, named: str) -> bool:
         return self.is_a_deployment or self.is_exactly(named) or self._rest_of(named) is not None

@@ -33,17 +33,21 @@ def json_misfit(text: str, schema: object) -> str | None:
 
 
 def matches(pattern: str, text: str, *, whole: bool) -> bool:
-    """Whether a pattern matches all of a text, or a part. One that is unreadable matches all.
+    r"""Whether a pattern matches all of a text, or a part. One that is unreadable matches all.
 
     Servers use automata, on which no pattern is slow. Here, a pattern such as ``(a+)+`` can take
-    for ever to reject a text, so running out of time counts as no match.
+    for ever to reject a text, so running out of time counts as no match. Their dot can match a
+    line break, and their ``\W`` any letter outside ASCII.
     """
     import regex  # Unlike re, it has \p{L} and a time limit.
 
     search = regex.fullmatch if whole else regex.search
     try:
-        return search(pattern, text, timeout=_MATCH_TIMEOUT_S) is not None
-    except regex.error:
+        return any(
+            search(pattern, text, regex.DOTALL | alphabet, timeout=_MATCH_TIMEOUT_S)
+            for alphabet in (0, regex.ASCII)
+        )
+    except (regex.error, ValueError):
         return True
     except TimeoutError:
         return False

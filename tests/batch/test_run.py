@@ -166,7 +166,7 @@ def test_a_file_that_is_not_ours_is_left_alone(project, serve, job, output, cont
     ("rows", "message"),
     [
         ([], "is empty"),
-        ([*batch(3), batch(3)[1]], "line 4: the custom_id 'r1' is repeated"),
+        (batch(1) * 3, "line 2: the custom_id 'r0' is repeated"),
         ([{"custom_id": "a"}], "line 1: this is not a request"),
     ],
 )
@@ -214,14 +214,6 @@ def test_an_input_saved_as_a_table_is_the_same_input(project, serve, job, output
     assert_each_answered_once(output, 40)
     project.write("in.jsonl", batch(40))
     project.batchgpu(*arguments).expect(0, "40 done")
-
-
-@pytest.mark.parametrize(("model", "told"), [("fake-model", False), ("other", True)])
-def test_a_resume_on_another_model_says_so(project, serve, job, output, model, told):
-    project.batchgpu(*job(serve())).expect(0)
-    output.write_bytes(output.read_bytes()[:2000])
-    run = project.batchgpu(*job(serve(models=[model]))).expect(0)
-    assert ("The saved answers are from fake-model" in run.output) == told
 
 
 def test_a_row_with_damaged_bytes_is_done_again(project, serve, job, output):

@@ -243,6 +243,6 @@ def test_the_input_and_the_output_can_be_on_object_storage(project, serve, bucke
     assert (len(rows), all(map(is_right, rows))) == (20, True)
     project.batchgpu("audit", f"--input={source}", "--output=s3://work/done").expect(0, "Clean")
     project.batchgpu("status", output, "--state=state").expect(0, "Finished: 20 done")
-    project.batchgpu(*job(source, "s3://nowhere/out.csv")).expect(3, "Cannot write to s3://nowhere")
+    project.batchgpu(*job(source, "s3://nowhere/out.csv")).expect(4, "Cannot write to s3://nowhere")
     project.batchgpu(*job("s3://work/absent.csv")).expect(4, "Cannot read s3://work/absent.csv")
     project.batchgpu(*job("nothing://in.csv")).expect(4, "Cannot reach nothing://in.csv")

@@ -106,6 +106,7 @@ LABELS, DIGITS = ["yes", "no"], r"\d{3}"
         ({"guided_json": json.dumps(CITY)}, '{"city": 1}', "{}"),
         ({"guided_choice": LABELS}, "yes", "maybe"),
         ({"guided_regex": DIGITS}, "123", "12"),
+        ({"guided_regex": r"A.+\W"}, "A\ncaf\u00e9", "A\ncafe"),
         ({"json_schema": CITY}, '{"city": 1}', "{}"),
         ({"nvext": {"guided_choice": LABELS}}, "yes", "maybe"),
         ({"extra_body": {"guided_json": CITY}}, '{"city": 1}', "{}"),

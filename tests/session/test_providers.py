@@ -32,7 +32,7 @@ def test_an_azure_deployment_by_its_url(project, serve, ending):
     base = "/openai/deployments/nightly"
     server = serve(base=base, key="azure-key-1234", key_header="api-key", like_vllm=False)
     url = f"{server.origin}{base}{ending}?api-version=2024-10-21"
-    env = {"OPENAI_API_KEY": "azure-key-1234"}
+    env = {"BATCHGPU_API_KEY": "azure-key-1234"}
     assert project.gate(url=url, env=env).expect(0).report["fingerprint"]["model"] == "nightly"
 
     project.write("in.jsonl", [request | {"url": "/chat/completions"} for request in batch(5)])

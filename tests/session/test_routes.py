@@ -113,7 +113,7 @@ def test_another_models_embeddings_fail_against_a_baseline(gate, project, server
     [
         ("embeddings", "not a list of finite numbers"),
         ("rerank", "not a finite number"),
-        ("responses", "is incomplete"),
+        ("responses", "is empty: raise max_tokens"),
         ("tools", "the call of track does not fit its schema at $.order"),
         ("structured", "the answer does not fit its schema at $.order"),
     ],

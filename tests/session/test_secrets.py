@@ -21,8 +21,8 @@ def everything(run):
 def test_keys_are_used_and_never_written(project, serve):
     key = "sk-very-secret-key"
     server = serve(key=key, fail_every=9)  # Its error messages repeat the key.
-    project.gate(url=server.url).expect(1, "OPENAI_API_KEY")
-    run = project.gate("--junitxml=run/junit.xml", url=server.url, env={"OPENAI_API_KEY": key})
+    project.gate(url=server.url).expect(1, "BATCHGPU_API_KEY")
+    run = project.gate("--junitxml=run/junit.xml", url=server.url, env={"VLLM_API_KEY": key})
     run.expect(1, "you sent Bearer ***")
     assert run.report["stages"][0]["correct"] == 18
     assert key not in everything(run)

@@ -36,8 +36,10 @@ def test_a_conversation_is_sent_up_to_the_users_last_turn(load):
 
 
 def test_a_conversation_without_a_user_is_left_out_and_a_strange_speaker_is_refused(load):
-    workload = load("d.jsonl", chat() + chat(("gpt", "And so on.")) + chat(("human", "Hello")))
-    assert [(record.id, record.question) for record in workload] == [("2", "Hello")]
+    hello = chat(("human", "Hello"))
+    workload = load("d.jsonl", chat() + chat(("gpt", "And so on.")) + hello + hello)
+    assert sorted(record.id for record in workload) == ["2", "3"]
+    assert any("2 rows cannot be sent" in note for note in workload.notes)
     with pytest.raises(InputError, match="line 1: a turn is from 'observation'"):
         load("d.jsonl", chat(("observation", "Hello")))
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -100,10 +101,6 @@ def test_a_batch_files_requests_are_sent_as_they_are(project):
     ("rows", "settings", "message"),
     [
         ([], {}, "is empty"),
-        ([ROWS[0], ROWS[1] | {"id": "1"}], {}, r"line 2: the id '1' is repeated from .*line 1"),
-        ([ROWS[0], {"id": 2, "answer": 1}], {}, "line 2: the prompt field 'question' is missing"),
-        ([ROWS[0], {"id": 2, "question": "?"}], {}, "line 2: the answer field"),
-        ([{"id": 2, "question": "?"}, ROWS[0]], {}, "line 1: the answer field"),
         ([{"doc": "x"}], {}, "line 1: .*data.prompt_field"),
         ([ROWS[0] | {"answer": "Paris"}], {}, 'line 1: .*scorer = "exact"'),
         ([ROWS[0] | {"answer": float("nan")}], {"scorer": "exact"}, "line 1: the answer field"),
@@ -121,6 +118,21 @@ def test_bad_data_is_refused_with_its_place(project, monkeypatch, rows, settings
     monkeypatch.chdir(project.path)
     with pytest.raises(InputError, match=message):
         load(project.write("d.jsonl", rows), **settings)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([ROWS[0], ROWS[1] | {"id": "1"}], r"line 2: the id '1' is repeated from .*line 1"),
+        ([ROWS[0], {"id": 2, "answer": 1}], "line 2: the prompt field 'question' is missing"),
+        ([ROWS[0], {"id": 2, "question": "?"}], "line 2: the answer field"),
+        ([{"id": 2, "question": "?"}, ROWS[0]], "line 1: the answer field"),
+    ],
+)
+def test_a_bad_row_is_left_out_and_named_with_its_place(project, rows, message):
+    workload = load(project.write("d.jsonl", rows))
+    assert [record.id for record in workload] == ["1"]
+    assert re.search(message, "\n".join(workload.notes))
 
 
 def test_practice_problems_differ_nest_and_stretch():
