@@ -23,7 +23,7 @@ pyarrow.parquet.write_table(pyarrow.table({{"id": ids, "question": questions}}),
 WRITE_WIDE_ROWS = """
 import os, sys, pyarrow.parquet
 columns = {"id": list(range(1100)), "question": ["Ada has 3 pens and buys 2"] * 1100}
-columns[sys.argv[1]] = [os.urandom(250_000).hex() for _ in range(1100)]
+columns[sys.argv[1]] = [os.urandom(236_000).hex(" ", 8) for _ in range(1100)]
 pyarrow.parquet.write_table(pyarrow.table(columns), f"{sys.argv[1]}.parquet")
 """
 
