@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import signal
 import sys
@@ -47,6 +48,8 @@ _TICK_S, _TICKS_BETWEEN_SAVES = 0.2, 5
 
 
 def main(arguments: argparse.Namespace) -> int:
+    # At its default of 700, the collector spends a tenth of the CPU on the requests in flight.
+    gc.set_threshold(50_000)
     until = parse_until(arguments.until, datetime.now().astimezone()) if arguments.until else None
     order = Order(arguments)
     allow_connections(order.batch_size)

@@ -35,6 +35,8 @@ class Row(Struct, frozen=True, gc=False):
         return None
 
     def get(self, *candidates: str) -> Any:
+        if candidates and candidates[0] in self.fields:
+            return self.fields[candidates[0]]
         name = self.name_of(candidates)
         return None if name is None else self.fields[name]
 
