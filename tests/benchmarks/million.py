@@ -22,9 +22,10 @@ pyarrow.parquet.write_table(pyarrow.table({{"id": ids, "question": questions}}),
 """In a process of its own, because a child's peak memory starts at its parent's."""
 WRITE_WIDE_ROWS = """
 import os, sys, pyarrow.parquet
+name, column, page_rows = sys.argv[1:]
 columns = {"id": list(range(1100)), "question": ["Ada has 3 pens and buys 2"] * 1100}
-columns[sys.argv[1]] = [os.urandom(236_000).hex(" ", 8) for _ in range(1100)]
-pyarrow.parquet.write_table(pyarrow.table(columns), f"{sys.argv[1]}.parquet")
+columns[column] = [os.urandom(236_000).hex(" ", 8) for _ in range(1100)]
+pyarrow.parquet.write_table(pyarrow.table(columns), name, write_batch_size=int(page_rows))
 """
 
 
@@ -66,13 +67,13 @@ def embeddings(project):
 
 
 def wide(project):
-    """The 500 KB are in the prompt, or in a column that is only copied."""
-    for column in ("question", "attachment"):
-        subprocess.run(
-            [sys.executable, "-c", WRITE_WIDE_ROWS, column], cwd=project.path, check=True
-        )
-        with FakeServer(delay=0, context=None) as server:
-            measure(project, server, f"{column}.parquet", f"{column}-answered.parquet")
+    """The 500 KB are only copied, or are the prompt. pyarrow's default is 1,024 rows to a page."""
+    for column, page_rows in [("attachment", 10), ("question", 10), ("attachment", 1024)]:
+        name = f"{column}-{page_rows}.parquet"
+        write = [sys.executable, "-c", WRITE_WIDE_ROWS, name, column, str(page_rows)]
+        subprocess.run(write, cwd=project.path, check=True)
+        with FakeServer(delay=0, context=None, answer="Yes.") as server:
+            measure(project, server, name, f"answered-{name}")
 
 
 def report(project):
