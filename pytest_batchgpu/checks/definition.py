@@ -52,7 +52,8 @@ class Gate:
         return extension_options(settings, self.name, self.options)
 
     def judges(self, stage: StageEvidence) -> bool:
-        return self.requires.holds(stage) and self.applies(stage)
+        is_too_new = self.name in stage.run.predates
+        return not is_too_new and self.requires.holds(stage) and self.applies(stage)
 
     def tests_at(self, stage: StageEvidence) -> int:
         return self.tests(replace(stage, gate=self.name)) if callable(self.tests) else self.tests
@@ -61,7 +62,7 @@ class Gate:
         """Yield the full name of each of its limits that has a value, with its condition."""
         for name, condition in self.limits.items():
             key = name if "." in name else f"gates.{name}"
-            if attrgetter(key)(settings) is not None:
+            if attrgetter(key.replace("gates.", "limits."))(settings) is not None:
                 yield key, condition
 
 

@@ -70,7 +70,10 @@ def unchecked_limits(run: Run, stages: Sequence[StageEvidence]) -> Iterator[tupl
     """Yield each limit that is set, but that none of ``stages`` would check."""
     for gate in gates_of(run).values():
         for key, condition in gate.limits_set(run.settings):
-            if not any(map(condition.holds, stages)):
+            if gate.name in run.predates:
+                why = f"the run was saved before the {gate.name} gate existed."
+                yield key, condition._replace(otherwise=why)
+            elif not any(map(condition.holds, stages)):
                 yield key, condition
 
 

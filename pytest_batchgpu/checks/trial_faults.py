@@ -63,8 +63,4 @@ def faults_of(trial: Trial, max_redone: int | None, *, first: bool = False) -> l
 
 def _lost_all(stop: StopEvidence, trial: Trial) -> bool:
     """Whether a late kill cost the job every record, though it had saved some."""
-    if not stop.had_saved or stop.finished < _LATE * trial.records:
-        return False
-    if stop.kept is None:  # An older run, whose counts can hold one record several times.
-        return sum(each.redone for each in trial.stops) >= stop.finished
-    return stop.kept == 0
+    return stop.had_saved and stop.kept == 0 and stop.finished >= _LATE * trial.records

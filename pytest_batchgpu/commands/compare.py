@@ -7,7 +7,7 @@ from msgspec import structs
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.divergence import none_spoiled_since
-from pytest_batchgpu.checks.gates.baseline import has_gold, no_regression
+from pytest_batchgpu.checks.gates.baseline import no_regression
 from pytest_batchgpu.checks.texts import Twins
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.answers import answers_of
@@ -53,7 +53,7 @@ def main(arguments: argparse.Namespace) -> int:
         of_texts = list(_judge_texts(old, new, limits, alpha))
         verdicts = [*_judge(old, new, limits, alpha), *of_texts]
         details += _details(old, new, verdicts)
-        if not has_gold(old, new):  # Then the table says nothing of the answers.
+        if not new.has_gold:  # Then the table says nothing of the answers.
             passed = [each for each in of_texts[-1:] if each.samples and not each.failed]
             details += [f"  {line}" for each in passed for line in each.message.splitlines()]
         uncompared += [f"stage {v.stage} of {new.name}" for v in verdicts if v.verdict == "skip"]
@@ -95,12 +95,12 @@ def _judge_texts(old: Baseline, new: Baseline, limits: Limits, alpha: float) -> 
             {a.id: a.text for a in p.answers} if p else {} for p in map(read_probe, (old, new))
         )
         by_stage = {1: [Twins(id_, "", before[id_], after[id_]) for id_ in after if id_ in before]}
-    settled = not has_gold(old, new) and old.fingerprint.is_greedy and new.fingerprint.is_greedy
+    settled = not new.has_gold and old.fingerprint.is_greedy and new.fingerprint.is_greedy
     for number, twins in by_stage.items():
         if twins:
             verdict = none_spoiled_since(twins, limits, alpha, settled=settled)
             yield structs.replace(verdict, stage=number)
-    if not any(by_stage.values()) and not has_gold(old, new):
+    if not any(by_stage.values()) and not new.has_gold:
         claim = "The answers were not compared: there are no gold answers, and no texts were kept."
         yield Verdict(verdict="pass", message=claim, unproven=[claim])
 
@@ -127,7 +127,7 @@ def _judge(old: Baseline, new: Baseline, limits: Limits, alpha: float) -> list[V
 def _trend(runs: Sequence[Baseline], regressed: Sequence[str]) -> Table:
     """Tabulate the runs at the last stage that they all share, or else at each one's last."""
     shared = [stage for stage in runs[0].stages if all(run.counterpart(stage) for run in runs)]
-    good = "accuracy" if has_gold(*runs) else "valid format"
+    good = "accuracy" if runs[-1].has_gold else "valid format"
     table = [["run", "records", "batch", good, "records/s", "p99", "VRAM", "RAM", "cold start", ""]]
     for run in runs:
         stage = (run.counterpart(shared[-1]) if shared else None) or run.stages[-1]

@@ -91,6 +91,8 @@ class Bench:
         if self._filing:
             trial.misfiled = Ids.of(self._filing.misfiled(saved := _values(run)))
             trial.answers_matched = self._filing.matched(saved)
+        if self.evidence.traced is None:  # A probe may yet decide otherwise.
+            self.evidence.traced = trial.answers_matched > 0
 
 
 def _values(run: TrialRun) -> Saved:

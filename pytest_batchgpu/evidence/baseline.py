@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
@@ -30,9 +30,9 @@ class BaselineStage(Struct, kw_only=True):
     peak_ram_bytes: int | None
     peak_kv_cache: float | None = None
     preemptions: int | None = None
-    """These two are the engine's own figures. Older runs did not save them."""
-    good_by_first_rules: str | None = None
-    """The same as ``good``, by version 1 of the scorer, where that differs."""
+    """These two are the engine's own figures."""
+    good_by_first_rules: str | UnsetType | None = UNSET
+    """The same as ``good``, by version 1 of the scorer. Only version 0.2.0 saved it."""
 
     def __post_init__(self) -> None:
         whole = len(self.good) == len(self.good_by_first_rules or self.good) == self.records > 0
@@ -74,16 +74,10 @@ class Baseline(Struct, kw_only=True):
     """The trend of this run's own baseline, followed by this run."""
     cache_tokens: int | None = None
     has_gold: bool | None = None
-    """Older baselines do not say."""
     probe: str | None = None
     """The hash of the probe that belongs beside it."""
     unusable: str | None = None
     """Why this run cannot be compared."""
-
-    @property
-    def gates(self) -> Limits:
-        """Another name for ``limits``."""
-        return self.limits
 
     def counterpart(self, stage: BaselineStage) -> BaselineStage | None:
         """Our stage with the same questions as another run's, at the nearest batch size."""

@@ -13,8 +13,9 @@ from pytest_batchgpu.evidence.records import read_json_lines
 from pytest_batchgpu.evidence.run import FORMAT, Run
 from pytest_batchgpu.evidence.samples import Sample
 from pytest_batchgpu.evidence.session import SessionRecord
-from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.summary import baseline_of
+from pytest_batchgpu.evidence.upgrade import upgrade_baseline, upgrade_run, upgrade_session
 from pytest_batchgpu.files.lines import read_text
 
 T = TypeVar("T")
@@ -35,23 +36,14 @@ def read_run(folder: Path) -> Run:
     for outcome in read_json_lines(folder / "records.jsonl", Outcome):
         if step := steps.get((outcome.stage, outcome.step)):
             step.outcomes.append(outcome)
-    for step in steps.values():
-        if step.kind.repeats_records:
-            _restore_laps(step)
+    upgrade_run(run)
     return run
 
 
-def _restore_laps(step: Step) -> None:
-    """Older runs have the lap only in the id, as in ``17#2``."""
-    ids = set(step.ids)
-    for outcome in step.outcomes:
-        record, _, lap = outcome.id.rpartition("#")
-        if outcome.lap is None and record in ids and lap.isdecimal():
-            outcome.lap = int(lap)
-
-
 def read_session(folder: Path) -> SessionRecord:
-    return _document(folder / "run.json", SessionRecord)
+    session = _document(folder / "run.json", SessionRecord)
+    upgrade_session(session)
+    return session
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -60,6 +52,7 @@ def read_baseline(path: Path) -> Baseline:
         baseline = baseline_of(read_run(path), narrowed=read_session(path).narrowed)
     elif path.is_file() or (path / "baseline.json").is_file():
         baseline = _document(path if path.is_file() else path / "baseline.json", Baseline)
+        upgrade_baseline(baseline)
     else:
         absent = "" if path.exists() else ": it does not exist"
         raise InputError(

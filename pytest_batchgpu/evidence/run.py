@@ -17,8 +17,8 @@ from pytest_batchgpu.plan import Plan
 from pytest_batchgpu.settings.schema import Settings
 
 FORMAT = 1
-EVIDENCE_VERSION = 3
-"""Raised when runs begin to save evidence for a new gate, which does not judge older runs."""
+EVIDENCE_VERSION = 4
+"""Raised when runs begin to save evidence that older ones lack. upgrade.py has the rules."""
 
 
 class Stage(Struct, kw_only=True):
@@ -48,6 +48,8 @@ class Run(Struct, kw_only=True):
     """For each stage's number of records, a hash of them."""
     fingerprint: Fingerprint
     evidence_version: int = 0
+    predates: list[str] = []
+    """The gates that did not exist when it was saved, and so do not judge it."""
     demo: bool = False
     arguments: list[str] = []
     """The command line that made the run, for printing a command that repeats a failure."""
@@ -59,8 +61,8 @@ class Run(Struct, kw_only=True):
     gpus_inferred: bool = False
     """The engine's GPUs were told from other visible ones only by the memory in use on them."""
     replicas: list[Replica] = []
-    model_aliases: list[str] | None = None
-    """The model's other names, from the settings and the engine. Older runs did not save them."""
+    model_aliases: list[str] = []
+    """The model's other names, from the settings and the engine."""
     is_a_deployment: bool = False
     """The model's name is one that the server's owner chose, as on Azure."""
     cut_prompt: CutPrompt | None = None

@@ -19,14 +19,6 @@ class SessionRecord(Struct, kw_only=True):
     skipped: list[str] = []
     """The user's gates, and files of gates, that pytest skipped."""
 
-    def __post_init__(self) -> None:
-        """Older runs have no ``skipped``. They show a skip only in the gate's verdict."""
-        self.skipped = self.skipped or [
-            verdict.label
-            for verdict in self.outside_verdicts
-            if skip_notice(verdict.name) in verdict.unproven
-        ]
-
 
 def skip_notice(gate: str) -> str:
     return f"Your gate {gate} was skipped."

@@ -34,11 +34,6 @@ class StageEvidence:
         return self.run.settings.limits
 
     @property
-    def gates(self) -> Limits:
-        """Another name for ``limits``."""
-        return self.limits
-
-    @property
     def is_last(self) -> bool:
         """Whether it is the last stage that was asked for. The plan may have later ones."""
         return self.number == self.run.through

@@ -36,7 +36,7 @@ class Outcome(Struct, kw_only=True, gc=False):
     padded: bool = False
     replica: int | None = None
     lap: int | None = None
-    """How many times its step had sent the record before. Older runs did not save this."""
+    """How many times its step had sent the record before."""
     model: str | None = None
     """The model that the reply named."""
     asked_model: str | None = None
@@ -47,8 +47,6 @@ class Outcome(Struct, kw_only=True, gc=False):
     """It was cut off before its thought ended, so it has no answer."""
     fields: dict[str, bool] | None = None
     """For a gold answer that is a JSON object: which of its fields the answer has right."""
-    correct_by_first_rules: bool | None = None
-    """What version 1 of the scorer would have said, where that differs."""
 
     @property
     def key(self) -> tuple[int, str, str]:

@@ -56,19 +56,13 @@ def baseline_of(run: Run, *, narrowed: bool = False) -> Baseline:
 def summary_of(stage: StageEvidence) -> BaselineStage:
     main = stage.main
     good = {outcome.id for outcome in main.outcomes if outcome.good}
-    rescored = {o.id for o in main.outcomes if o.correct_by_first_rules is not None}
-
-    def flags(ids: set[str]) -> str:
-        return "".join("1" if id_ in ids else "0" for id_ in main.ids)
-
     waits = [outcome.wait_s for outcome in main.outcomes] or [math.inf]
     return BaselineStage(
         stage=stage.number,
         records=len(main.ids),
         batch_size=main.batch_size,
         questions=stage.run.questions[len(main.ids)],
-        good=flags(good),
-        good_by_first_rules=flags(good ^ rescored) if rescored else None,
+        good="".join("1" if id_ in good else "0" for id_ in main.ids),
         answered=len(main.answered),
         elapsed_s=main.elapsed_s,
         latency_s={f"p{p}": finite(percentile(waits, p)) for p in (95, 99)},

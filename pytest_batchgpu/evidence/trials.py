@@ -29,7 +29,7 @@ class StopEvidence(Struct, kw_only=True):
     redone: int = 0
     """Of those, how many the job did again straight after this stop."""
     kept: int | None = None
-    """Of those, how many the job never did again. Older runs did not save this."""
+    """Of those, how many the job never did again."""
     between: list[str] = []
     """For a kill between two operations on the job's files: those two."""
     had_saved: bool = False
@@ -122,11 +122,6 @@ class Resume(Struct, kw_only=True):
     out_of_time: bool = False
     gaps: Gaps | None = None
     traced: bool | None = None
-    """Whether a misfiled answer would have been seen. Older runs have only ``answers_matched``."""
+    """Whether a misfiled answer would have been seen."""
     untraced_calls: int = 0
     work: Work | None = None
-
-    @property
-    def own_job(self) -> bool:
-        """Another name for ``builtin_job``."""
-        return self.builtin_job

@@ -251,11 +251,6 @@ class Settings(Section, frozen=True):
     out: str | None = None
 
     @property
-    def gates(self) -> Limits:
-        """Another name for ``limits``."""
-        return self.limits
-
-    @property
     def urls(self) -> list[str]:
         return [self.url] if isinstance(self.url, str) else self.url or []
 

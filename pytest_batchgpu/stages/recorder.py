@@ -141,12 +141,11 @@ class Recorder:
         record, completion, prompt = task.record, result.completion, prompt_parts(body)
         text, error = completion.text, completion.error
         score = Score(None, None if record.answer is None else False)
-        scorer, older = self._workload.scorer, None
+        scorer = self._workload.scorer
         thinking = self.thinking.was_cut_off(completion)
         if error is None and not thinking:
             try:
                 score = scorer.score(text, record)
-                older = scorer.by_first_rules and scorer.by_first_rules(text, record).correct
             except InputError as failure:  # Finish the step first, so that no text is lost.
                 self._scoring_error = self._scoring_error or failure
         started = result.started - self._sampler.origin
@@ -179,7 +178,6 @@ class Recorder:
             numbers=route_of(body).limit_field is None,
             thinking=thinking,
             fields=scorer.fields(score, record),
-            correct_by_first_rules=None if older == score.correct else older,
             lap=task.lap,
             padded=bool(task.padding) and not task.lap,
         )

@@ -19,8 +19,6 @@ class Scorer(NamedTuple):
     score: Callable[[str, Record], Score]
     gold: Callable[[str], str | None] = str.strip
     """The form of a gold answer that is compared, or None if this scorer cannot use it."""
-    by_first_rules: Callable[[str, Record], Score] | None = None
-    """How version 1 scored, if that differs."""
     fields: Callable[[Score, Record], dict[str, bool] | None] = lambda _score, _record: None
     """Which fields of the gold answer an answer has right, if the gold answer has fields."""
 

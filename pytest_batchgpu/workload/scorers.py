@@ -1,6 +1,5 @@
 """The built-in scorers. Each reads an output's answer, and compares it with the gold one."""
 
-import functools
 import re
 from collections.abc import Callable
 from decimal import Decimal
@@ -19,7 +18,6 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import did_you_mean, one_line
 from pytest_batchgpu.workload.math_scorer import math_scorer
 from pytest_batchgpu.workload.numbers import (
-    extract_by_first_rules,
     extract_number,
     format_number,
     parse_gold,
@@ -41,7 +39,7 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
         "numeric": lambda: (_number(extract_number), _number(parse_gold)),
         "exact": lambda: (_exact, _exact),
         "regex": lambda: (_regex(options.pattern), _exact),
-        "json": lambda: (_json(options.schema, _canonical_json), _canonical_json),
+        "json": lambda: (_json(options.schema), _canonical_json),
         "lm-eval-strict": lambda: (_lm_eval_strict, _lm_eval_form),
         "lm-eval-flexible": lambda: (_lm_eval_flexible, _lm_eval_form),
     }
@@ -55,7 +53,7 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
         return installed_scorer(name, settings) if is_installed else math_scorer()
     read, gold = rules[name]()
 
-    def score(output: str, record: Record, read: Reader = read, gold: Reader = gold) -> Score:
+    def score(output: str, record: Record) -> Score:
         answer = read(output)
         if record.answer is None:
             return Score(answer, None)
@@ -63,13 +61,8 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
 
     detail = options.pattern or (read_text(Path(options.schema)) if options.schema else "")
     version = f"{name} v{_VERSIONS.get(name, 1)} {fingerprint(detail) if detail else ''}".strip()
-    if name == "numeric":
-        older = functools.partial(score, read=_number(extract_by_first_rules))
-        return Scorer(version, score, gold, by_first_rules=older)
     if name == "json":
-        first_read = _json(options.schema, _json_by_first_rules)
-        older = functools.partial(score, read=first_read, gold=_json_by_first_rules)
-        return Scorer(version, score, gold, by_first_rules=older, fields=_right_fields)
+        return Scorer(version, score, gold, fields=_right_fields)
     return Scorer(version, score, gold)
 
 
@@ -106,14 +99,6 @@ def _canonical_json(text: str) -> str | None:
         return None
 
 
-def _json_by_first_rules(text: str) -> str | None:
-    """Version 1 told 200.0 from 200."""
-    try:
-        return msgspec.json.encode(msgspec.json.decode(text), order="sorted").decode()
-    except (msgspec.DecodeError, RecursionError):
-        return None
-
-
 def _right_fields(score: Score, record: Record) -> dict[str, bool] | None:
     def fields(text: str | None) -> dict[str, str]:
         document = msgspec.json.decode(text or "null")
@@ -123,7 +108,7 @@ def _right_fields(score: Score, record: Record) -> dict[str, bool] | None:
     return {name: given.get(name) == v for name, v in fields(record.answer).items()} or None
 
 
-def _json(schema_file: str | None, spell: Reader) -> Reader:
+def _json(schema_file: str | None) -> Reader:
     import jsonschema
     from referencing.exceptions import Unresolvable
 
@@ -138,7 +123,7 @@ def _json(schema_file: str | None, spell: Reader) -> Reader:
         text = visible_part(output).strip()
         if text.startswith("```") and text.endswith("```"):
             text = text[3:-3].removeprefix("json")
-        answer = spell(text)
+        answer = _canonical_json(text)
         try:
             return answer if answer and validator.is_valid(parse_json(answer)) else None
         except Unresolvable as error:

@@ -15,6 +15,7 @@ from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.probe import Probe, ProbeAnswer
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step, Transcript
+from pytest_batchgpu.evidence.upgrade import upgrade_run
 from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.workload.decoding import is_all_text, is_plainly_greedy
 from tests.evidence import last_stage, make_run
@@ -264,6 +265,7 @@ def test_a_run_from_before_the_gate_is_judged_without_it():
     stage = last_stage()
     assert checks.fidelity in gates_at(stage)
     stage.run.evidence_version = 0
+    upgrade_run(stage.run)
     assert checks.fidelity not in gates_at(stage)
 
 

@@ -63,10 +63,9 @@ def with_a_job(stage, *, redone=0, working_s=36.0, builtin=True):
         torn=0,
         calls=400,
         repeated_calls=0,
-        answers_matched=400,
         **faults,
     )
-    stage.saved.resume = Resume(builtin_job=builtin, batch_size=10, trials=[trial])
+    stage.saved.resume = Resume(builtin_job=builtin, batch_size=10, trials=[trial], traced=True)
     return stage
 
 

@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.support import stages
 
 PLAN = stages((30, 4))
@@ -41,23 +39,22 @@ def test_mathematics_is_asked_for_in_a_box_and_scored_by_its_value(project, serv
     assert run.records[0]["prompt"].endswith("\\boxed{}.")
 
 
-@pytest.mark.parametrize(
-    ("scorer", "answer"),
-    [("numeric", "40 - 4 = 36.\nThe answer is that 8 tickets cost 36."), ("json", "36.0")],
-)
-def test_a_baseline_from_a_scorers_first_rules_is_compared_by_them(project, serve, scorer, answer):
-    """Those rules saw no right answer here."""
-    url = serve(answer=answer).url
+def test_a_baseline_from_the_first_numeric_rules_is_compared_by_them(project, serve):
+    """Those rules read 8 here, so they saw no right answer."""
+    url = serve(answer="40 - 4 = 36.\nThe answer is that 8 tickets cost 36.").url
     rows = [{"question": f"Tickets {n}?", "answer": 36} for n in range(30)]
     dataset = project.write("d.jsonl", rows)
-    run = project.gate(url=url, dataset=dataset, scorer=scorer, stage=PLAN).expect(0)
+    run = project.gate(url=url, dataset=dataset, stage=PLAN).expect(0)
     old = json.loads((run.folder / "baseline.json").read_text())
-    old["fingerprint"]["scorer"] = f"{scorer} v1"
-    old["stages"][0]["good"] = old["stages"][0].pop("good_by_first_rules")
-    assert old["stages"][0]["good"] == "0" * 30
+    old["fingerprint"]["scorer"] = "numeric v1"
+    assert old["stages"][0]["good"] == "1" * 30
+    old["stages"][0]["good"] = "0" * 30
     project.write("old.json", json.dumps(old))
     project.batchgpu("compare", "run", "old.json").expect(0)
 
     old["stages"][0]["good"] = "1" * 30  # Then the better rules must not hide the drop.
     project.write("old.json", json.dumps(old))
     project.batchgpu("compare", "old.json", "run").expect(1, "the older one's rules")
+    again = project.gate(url=url, dataset=dataset, stage=PLAN, baseline="old.json", out="again")
+    again.expect(1, "Accuracy fell from 100.0% to 0.0%", "the older one's rules")
+    project.batchgpu("compare", "old.json", "run/baseline.json").expect(0, "had another scorer")

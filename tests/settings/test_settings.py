@@ -58,7 +58,7 @@ def test_assignments_take_toml_or_plain_text():
         "stage.3.batch_size=128",
         "job.records=5,000",
     )
-    assert (settings.model, settings.gates.max_p99, settings.gates.min_accuracy) == (
+    assert (settings.model, settings.limits.max_p99, settings.limits.min_accuracy) == (
         "1.5",
         90,
         0.85,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.first_rules import good_by_first_rules, needs_the_first_rules
 from pytest_batchgpu.checks.pairs import describe, mcnemar_verdict, measure_of
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.verdicts import Show, all_of, decide, failed, skipped
@@ -43,6 +44,7 @@ def baseline(stage: StageEvidence) -> Verdict:
     if old is None:
         raise NoEvidence("No evidence: the run has no baseline.")
     new = baseline_of(stage.run)
+    new.name = str(stage.folder or new.name)
     now = next(each for each in new.stages if each.stage == stage.number)
     before = old.counterpart(now)
     if before is None:
@@ -67,18 +69,21 @@ def no_regression(
     """Judge the stage ``now`` of ``new``, which must have a counterpart in ``old``."""
     before = old.counterpart(now)
     assert before, "refuse_unless_comparable comes first"
-    scorers, goods = {run.fingerprint.scorer for run in (old, new)}, [before.good, now.good]
-    by_first_rules = _differ_only_in_version(scorers)
+    goods = [before.good, now.good]
+    rescored = []
+    if needs_the_first_rules(old, new):
+        rescored = [*filter(None, map(good_by_first_rules, (old, new), (before, now)))]
+    by_first_rules = len(rescored) == 2
     if by_first_rules:
-        goods = [each.good_by_first_rules or each.good for each in (before, now)]
+        goods = rescored
     flags = [(a == "1", b == "1") for a, b in zip(*goods, strict=True)]
-    measure = measure_of(has_gold(old, new))
+    measure = measure_of(bool(new.has_gold))
     accuracy = mcnemar_verdict(
         flags, alpha, measure=measure, when="since the baseline", examples=examples
     )
     if by_first_rules:
         accuracy.message += "\nBoth runs were scored by the older one's rules."
-    elif len(scorers) > 1:
+    elif old.fingerprint.scorer != new.fingerprint.scorer:
         accuracy.unproven.append(
             f"That {measure.lower()} has not changed since the baseline: it had another scorer."
         )
@@ -98,21 +103,6 @@ def no_regression(
         verdict.message += "\n" + accuracy.message.splitlines()[0]
     verdict.message += "".join(f"\n{line}" for line in _cache_pressure(before, now))
     return verdict
-
-
-def _differ_only_in_version(scorers: set[str | None]) -> bool:
-    """Whether they are versions 1 and 2 of one scorer. Version 2 also scores by the first rules."""
-    first_versions = {str(each).replace(" v2", " v1", 1) for each in scorers}
-    return len(scorers) == 2 and len(first_versions) == 1
-
-
-def has_gold(*runs: Baseline) -> bool:
-    """Whether runs of the same questions have gold answers.
-
-    If none says, one with the scorer that is the default without them is taken to have none.
-    """
-    said = [run.has_gold for run in runs if run.has_gold is not None]
-    return said[0] if said else not str(runs[0].fingerprint.scorer).startswith("exact ")
 
 
 def _why_costs_differ(

@@ -1,6 +1,6 @@
 """The answers are the model's own. This needs no gold answers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.agreement import agreements, labels_agree
@@ -14,7 +14,7 @@ from pytest_batchgpu.checks.spoiled import none_spoiled, sampled_pairs, twins_of
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.texts import Comparison
 from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, failed, skipped
-from pytest_batchgpu.conditions import NAMES_A_BASELINE, Condition
+from pytest_batchgpu.conditions import ALWAYS, NAMES_A_BASELINE, Condition
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -25,33 +25,24 @@ _TESTS_IN_A_STEP = 4
 _NO_LABELS = "gates.min_agreement needs answers that are short labels, or JSON objects."
 
 
-def _since_this_gate(holds: Callable[[StageEvidence], object], otherwise: str = "") -> Condition:
-    older = "the run was saved before the fidelity gate existed."
-    return Condition(
-        lambda stage: stage.run.evidence_version >= 2 and bool(holds(stage)),
-        f"{otherwise} Or else {older}" if otherwise else older,
-    )
-
-
 def _has_a_probe_to_judge(stage: StageEvidence) -> bool:
     return stage.number == 1 and stage.run.baseline is not None
 
 
-_HAS_EVIDENCE = _since_this_gate(lambda _: True)
-_PAIRS = _since_this_gate(paired_ramp_steps, "no stage has a larger batch than an earlier one.")
-_HAS_A_BASELINE = _since_this_gate(*NAMES_A_BASELINE)
+_PAIRS = Condition(
+    lambda stage: paired_ramp_steps(stage) > 0, "no stage has a larger batch than an earlier one."
+)
 
 
 @gate(
-    requires=_HAS_EVIDENCE,
     tests=lambda stage: (
         (stage.number > 1 or paired_tests(stage) > 0) + _has_a_probe_to_judge(stage)
     ),
     limits={
-        "max_margin": _HAS_EVIDENCE,
+        "max_margin": ALWAYS,
         "min_agreement": _PAIRS,
-        "max_divergence": _HAS_A_BASELINE,
-        "max_spoiled": _HAS_A_BASELINE,
+        "max_divergence": NAMES_A_BASELINE,
+        "max_spoiled": NAMES_A_BASELINE,
     },
     rank=55,
 )

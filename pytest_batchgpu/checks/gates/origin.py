@@ -23,7 +23,7 @@ _Source = tuple[int | None, str | None]
 """A replica, and the model that was asked of it if requests choose their own."""
 
 
-@gate(applies=lambda stage: stage.run.evidence_version >= 1, rank=25)
+@gate(rank=25)
 def origin(stage: StageEvidence) -> Verdict:
     """Every reply names the model that was asked, in one way, and none is a replay from a cache.
 
@@ -34,9 +34,9 @@ def origin(stage: StageEvidence) -> Verdict:
     run = stage.run
     usual = run.fingerprint.model or ""
     for asked, name in dict.fromkeys((own or usual, name) for (_, own), name in first.items()):
-        if ModelName(asked, run.model_aliases or ()).could_be(name):
+        if ModelName(asked, run.model_aliases).could_be(name):
             continue
-        if run.model_aliases is not None and not run.is_a_deployment:
+        if not run.is_a_deployment:
             fault = ModelName(asked).objection(one_line(name, 100))
             return failed(f"The first reply is no answer: {fault}.")
         verdict.unproven.append(f"That the model is {asked}: its replies name {name}.")

@@ -29,7 +29,7 @@ _FOR_TRACING = "Have it save them, and set job.answer_field, or raise job.record
 
 
 def _scores_the_job(stage: StageEvidence) -> bool:
-    return stage.run.evidence_version >= 3 and stage.run.settings.job.command is not None
+    return stage.run.settings.job.command is not None
 
 
 @gate(requires=REHEARSES, tests=_scores_the_job, limits=["job.max_redone"], rank=100)
@@ -131,7 +131,7 @@ def _unproven(evidence: Resume) -> Iterator[str]:
     if evidence.builtin_job:
         yield "That your own job resumes: the resume gate ran batchgpu run. Set job.command."
         return
-    if not (trials[0].answers_matched if evidence.traced is None else evidence.traced):
+    if not evidence.traced:
         fix = "Give it {url}" if trials[0].calls is None else _FOR_TRACING
         yield (
             "That the job files each answer under its own id: its answers could not be traced."
