@@ -1,3 +1,4 @@
+import shutil
 from contextlib import ExitStack
 
 import hypothesis
@@ -7,7 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.fakes.nvml import FakeNvml, build_library  # noqa: E402
 from tests.fakes.scripted import ScriptedServer  # noqa: E402
-from tests.support import DATA, FakeServer, Project  # noqa: E402
+from tests.support import DATA, ROOT, FakeServer, Project  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -48,6 +49,14 @@ def replay(serve, data):
         return server, {"url": server.url, "dataset": questions, "stage": None}
 
     return start
+
+
+@pytest.fixture(scope="session")
+def saved_runs(tmp_path_factory):
+    """A folder of run folders, healthy and faulty, as version 0.2.0 saved them."""
+    folder = tmp_path_factory.mktemp("saved")
+    shutil.unpack_archive(ROOT / "tests" / "saved" / "0.2.0" / "runs.tar.xz", folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

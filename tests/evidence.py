@@ -3,10 +3,11 @@
 from collections import Counter
 from datetime import UTC, datetime
 
+from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.run import EVIDENCE_VERSION, FORMAT, Run, Stage
 from pytest_batchgpu.evidence.stage import StageEvidence
-from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
 from pytest_batchgpu.plan import make_plan
 from pytest_batchgpu.settings.validate import validate
 
@@ -21,6 +22,15 @@ def outcome(position, **fields):
         "prompt_chars": 100,
     }
     return Outcome(stage=0, step="", id=str(position), **usual | fields)
+
+
+def answers(texts, prompt=""):
+    """``prompt`` may have a place for the record's number."""
+    where = {"stage": 1, "step": "main", "correct": None}
+    return Answers.of_transcripts(
+        Transcript(id=str(n), text=text, prompt=prompt.format(n), **where)
+        for n, text in enumerate(texts)
+    )
 
 
 def finished_step(name, batch_size, outcomes):

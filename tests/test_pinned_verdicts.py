@@ -24,15 +24,9 @@ each_comparison = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    shutil.unpack_archive(SAVED / "runs.tar.xz", folder := tmp_path_factory.mktemp("saved"))
-    return folder
-
-
 @pytest.fixture(autouse=True)
-def beside_their_baselines(runs, monkeypatch):
-    monkeypatch.chdir(runs)
+def beside_their_baselines(saved_runs, monkeypatch):
+    monkeypatch.chdir(saved_runs)
 
 
 @pytest.mark.parametrize("name", PINNED["runs"])
@@ -61,13 +55,13 @@ def test_the_tuner(pinned):
     assert found == pinned["tune"]
 
 
-def test_a_night_that_was_killed_goes_on_under_its_rehearsal(project, serve, runs):
+def test_a_night_that_was_killed_goes_on_under_its_rehearsal(project, serve, saved_runs):
     shutil.copytree(SAVED / "night", project.path, dirs_exist_ok=True)
     project.batchgpu("status", "answers.parquet").expect(0, "Killed: 7 done")
     server = serve()
     files = ["--input=rows.jsonl", "--output=answers.parquet"]
-    run = project.batchgpu("run", f"--rehearsal={runs}/rehearsal", *files, f"--url={server.url}")
-    run.expect(0, "12 done")
+    rehearsal = f"--rehearsal={saved_runs}/rehearsal"
+    project.batchgpu("run", rehearsal, *files, f"--url={server.url}").expect(0, "12 done")
     rows = pyarrow.parquet.read_table(project.path / "answers.parquet").to_pylist()
     assert list(map(is_right, rows)) == [True] * 12
     assert server.stats["count"] == 5 + 1  # The rest, and a canary.

@@ -13,9 +13,9 @@ from pytest_batchgpu.batch.status import Rehearsed
 from pytest_batchgpu.checks.canaries import Controls
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
 from pytest_batchgpu.checks.pairs import pairing
-from pytest_batchgpu.checks.texts import Twins
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import InputError, NoEvidence
+from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.requests import read_requests
@@ -33,7 +33,6 @@ _FEWEST_CANARIES = 10
 
 
 class Canary(NamedTuple):
-    place: int
     id: str
     path: str
     body: Body
@@ -106,17 +105,13 @@ class Rehearsal:
         chosen = [answered[id_] for id_ in bodies if id_ in answered]
         if len(chosen) < _FEWEST_CANARIES:
             return None
-        pairs = map(pairing(stage, main), chosen)
-        earlier = {n: pair.before for n, pair in enumerate(pairs) if pair and not pair.before.error}
-        others = dict(zip(earlier, stage.transcripts(earlier.values()), strict=True))
-        twins = [
-            Twins(each.id, each.prompt or "", each.text, others.get(place, each).text)
-            for place, each in enumerate(stage.transcripts(chosen))
-        ]
+        pairs = filter(None, map(pairing(stage, main), chosen))
+        earlier = Answers.of(stage, (pair.before for pair in pairs))
         canaries = [
-            Canary(place, each.id, route_of(bodies[each.id]).path, without_url(bodies[each.id]))
-            for place, each in enumerate(chosen)
+            Canary(each.id, route_of(bodies[each.id]).path, without_url(bodies[each.id]))
+            for each in chosen
         ]
         invalid = wilson(len(main.failed), len(main.outcomes), 0.9)[1] if main.failed else 0
         greedy = self.run.fingerprint.is_greedy
-        return canaries, Controls(twins, list(others), greedy=greedy, invalid_rate=invalid)
+        controls = Controls(Answers.of(stage, chosen), earlier, greedy=greedy, invalid_rate=invalid)
+        return canaries, controls

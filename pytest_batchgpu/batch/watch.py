@@ -42,7 +42,7 @@ class Watch:
         self._flags = [each.fault is not None for each in log.judged]
         figures.canaries, figures.spoiled_canaries = len(self._flags), sum(self._flags)
         self._next, self._owed, self._records_since = len(self._flags), 1, 0
-        self._sent_after: dict[int, int | None] = {}
+        self._sent_after: dict[str, int | None] = {}
         tests = (1 + len(journal.states) / RECORDS_PER_CANARY) * len(window_sizes(self._size))
         self._alpha = _FALSE_ALARM_RATE / tests
 
@@ -71,7 +71,7 @@ class Watch:
             return None
         canary = self._canaries[self._next % self._size]
         self._owed, self._next = self._owed - 1, self._next + 1
-        self._sent_after.setdefault(canary.place, self._journal.latest)
+        self._sent_after.setdefault(canary.id, self._journal.latest)
         return canary
 
     def see(self, first: Call) -> None:
@@ -81,13 +81,13 @@ class Watch:
 
     def judge(self, canary: Canary, call: Call) -> None:
         log = self._log.judged
-        after = self._sent_after.pop(canary.place, log[-1].after if log else None)
+        after = self._sent_after.pop(canary.id, log[-1].after if log else None)
         if (
             self._controls is None or not call.answer.model_ran
         ):  # An outage says nothing of quality.
             return
         text = call.answer.text
-        fault = "no answer" if call.answer.fault else self._controls.fault(canary.place, text)
+        fault = "no answer" if call.answer.fault else self._controls.fault(canary.id, text)
         self._flags.append(fault is not None)
         self._figures.canaries += 1
         if fault is None:

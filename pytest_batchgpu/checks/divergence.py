@@ -5,14 +5,12 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.agreement import agreements, labels_agree
-from pytest_batchgpu.checks.distances import has_numbers, stayed_near
+from pytest_batchgpu.checks.compare import compare_versions
 from pytest_batchgpu.checks.margins import DRIFT_OVER_NOISE, LEAST_DRIFT
-from pytest_batchgpu.checks.spoiled import none_spoiled
-from pytest_batchgpu.checks.texts import Comparison, Twins
 from pytest_batchgpu.checks.verdicts import all_of, decide, failed, skipped
+from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.margins import CLIP
-from pytest_batchgpu.evidence.probe import Probe, shortened
+from pytest_batchgpu.evidence.probe import Probe
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.settings.schema import Limits
@@ -29,21 +27,21 @@ def against_the_probe(stage: StageEvidence, alpha: float) -> Verdict:
 
 def _verdicts(stage: StageEvidence, alpha: float) -> Iterator[Verdict]:
     run, limits, probe = stage.run, stage.limits, stage.run.baseline_probe
-    old = {answer.id: answer.text for answer in probe.answers} if probe else {}
-    new = stage.transcripts(each for each in stage.main.answered if each.id in old)
-    if not (probe and new):
+    old = Answers.of_probe(probe)
+    new = Answers.of(stage, stage.main.outcomes)
+    shared = [new.outcomes[id_] for id_ in new.shared_with(old)]
+    if not (probe and shared):
         why = "the baseline has no probe of these records beside it"
         yield _unavailable(why, limits.max_divergence is not None or limits.max_spoiled is not None)
         return
     if run.probe_margins:
         yield no_divergence(probe, run.probe_margins, limits, alpha)
-    elif limits.max_divergence is not None or not all(each.numbers for each in new):
+    elif limits.max_divergence is not None or not all(each.numbers for each in shared):
         why = "only texts were compared, for want of the same model, or of token scores"
         yield _unavailable(why, limits.max_divergence is not None)
-    twins = [Twins(t.id, t.prompt or "", old[t.id], shortened(t.text)) for t in new]
     sides = [run.fingerprint, *([run.baseline.fingerprint] if run.baseline else [])]
-    settled = not run.has_gold and all(each.is_greedy for each in sides)
-    yield none_spoiled_since(twins, limits, alpha, settled=settled)
+    steady = not run.has_gold and all(each.is_greedy for each in sides)
+    yield compare_versions(old, new, limits, alpha, labels_are_steady=steady)
 
 
 def _unavailable(why: str, has_a_limit: bool) -> Verdict:
@@ -51,32 +49,6 @@ def _unavailable(why: str, has_a_limit: bool) -> Verdict:
         return failed(f"A limit on changes since the baseline cannot be checked: {why}.")
     claim = f"That the model is unchanged since the baseline: {why}."
     return skipped(f"Against the baseline, {why}.", claim)
-
-
-def none_spoiled_since(
-    twins: Sequence[Twins],
-    limits: Limits,
-    alpha: float,
-    *,
-    settled: bool = False,
-    when: str = "since the baseline",
-) -> Verdict:
-    """Compare texts. ``settled`` says that labels should agree: greedy, with no gold to go by."""
-    allowed = limits.max_spoiled or 0
-    verdicts = []
-    if texts := [each for each in twins if not has_numbers(each)]:
-        comparison, fields = Comparison(texts, may_change_style=True), agreements(texts)
-        judged = settled and any(1 - field.share > allowed for field in fields)
-        verdicts.append(none_spoiled(comparison, alpha / 2, when, allowed))
-        verdicts += labels_agree(
-            fields, when, None, exact=False, alpha=alpha / 2 if judged else None
-        )
-    if len(texts) < len(twins):
-        verdicts.append(stayed_near(twins, alpha / 2, when, allowed))
-    verdict = all_of(verdicts)
-    if verdict.failed:
-        verdict.message += "\nIf that change is meant, raise gates.max_spoiled for one run."
-    return verdict
 
 
 def no_divergence(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.verdicts import decide
+from pytest_batchgpu.evidence.answers import Answers
+from pytest_batchgpu.evidence.margins import SAMPLE, lot
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -65,6 +67,27 @@ def pairing(stage: StageEvidence, step: Step) -> Callable[[Outcome], Pair | None
         return None if control is outcome else Pair(control, outcome, batch_size)
 
     return pair
+
+
+def sampled_pairs(stage: StageEvidence, step: Step) -> list[Pair]:
+    """Return a sample of the records' last answers, with their controls, where both were answered.
+
+    Numbers can be compared only for the very same prompt, without a lap's tag.
+    """
+    in_order = sorted(step.outcomes, key=lambda outcome: outcome.lap or 0)
+    latest = {
+        pair.after.record_id: pair
+        for pair in map(pairing(stage, step), in_order)
+        if pair and not (pair.after.numbers and pair.before.prompt_chars != pair.after.prompt_chars)
+    }
+    pairs = [pair for pair in latest.values() if not (pair.before.error or pair.after.error)]
+    return sorted(pairs, key=lambda pair: lot(pair.after.record_id))[:SAMPLE]
+
+
+def answers_in(stage: StageEvidence, pairs: Sequence[Pair]) -> tuple[Answers, Answers]:
+    """Return the controls and the answers of some pairs."""
+    controls = Answers.of(stage, (pair.before for pair in pairs))
+    return controls, Answers.of(stage, (pair.after for pair in pairs))
 
 
 def paired_ramp_steps(stage: StageEvidence) -> int:

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from pytest_batchgpu.evidence.answers import TextPair
+
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|\w+|\S")
 """In scripts without spaces, each character counts as a word."""
 _ENDS_CHARS = 2000
@@ -20,7 +22,6 @@ _ENDS_CHARS = 2000
 _ALIKE = 0.5
 _RARE = 20
 """A word that is in at most this many controls can point to one of them."""
-_TRIAL_SWAPS = 50
 _SENTENCE = 10
 """A text needs this many phrases to say whether it is fluent, or what it is about."""
 _COMMON = 5
@@ -28,21 +29,8 @@ _COMMON = 5
 LABEL_CHARS = 40
 
 
-class Twins(NamedTuple):
-    id: str
-    prompt: str
-    before: str
-    """The control."""
-    after: str
-
-    @property
-    def asked(self) -> str:
-        """What tells its prompt from the others. A probe keeps no prompts."""
-        return self.prompt or self.id
-
-
 class Finding(NamedTuple):
-    twins: Twins
+    pair: TextPair
     likeness: float
     """From 0 to 1: the cosine of their sets of words, in which rare words weigh more."""
     before_fault: str | None = None
@@ -83,47 +71,43 @@ class _Text:
 class Comparison:
     """Compares answers with their controls, in the light of the answers to all other prompts."""
 
-    def __init__(self, all_twins: Sequence[Twins], *, may_change_style: bool = False) -> None:
+    def __init__(self, text_pairs: Sequence[TextPair], *, may_change_style: bool = False) -> None:
         """With ``may_change_style``, the newer answers too show what a fluent one is like."""
-        self._twins, self._may_change_style = all_twins, may_change_style
-        self._controls = [_Text(twins.before) for twins in all_twins]
+        self._pairs, self._may_change_style = text_pairs, may_change_style
+        self._controls = [_Text(pair.before) for pair in text_pairs]
+        self._place_of = {pair.id: place for place, pair in enumerate(text_pairs)}
         self._places: dict[str, list[int]] = defaultdict(list)
         for place, control in enumerate(self._controls):
             for word in control.words:
                 self._places[word].append(place)
-        total = len(all_twins) + 1
+        total = len(text_pairs) + 1
         self._weights = {w: math.log(total / len(p)) ** 2 for w, p in self._places.items()}
         self._new_word = math.log(total) ** 2
         self._own_phrases: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-        for control, twins in zip(self._controls, all_twins, strict=True):
-            newer = _Text(twins.after if may_change_style else "")
-            self._own_phrases[twins.asked] |= control.phrases | newer.phrases
+        for control, pair in zip(self._controls, text_pairs, strict=True):
+            newer = _Text(pair.after if may_change_style else "")
+            self._own_phrases[pair.asked] |= control.phrases | newer.phrases
         self._phrases = Counter(phrase for own in self._own_phrases.values() for phrase in own)
-        self._given_before = Counter(text for _, text in {(t.asked, t.before) for t in all_twins})
-        self._given_after = Counter(text for _, text in {(t.asked, t.after) for t in all_twins})
+        self._given_before = Counter(text for _, text in {(t.asked, t.before) for t in text_pairs})
+        self._given_after = Counter(text for _, text in {(t.asked, t.after) for t in text_pairs})
 
     def findings(self) -> list[Finding]:
-        return [self._compare(place, twins) for place, twins in enumerate(self._twins)]
+        return [self._compare(place, pair) for place, pair in enumerate(self._pairs)]
 
-    def if_answered(self, place: int, answer: str) -> Finding:
-        """Compare another answer with one of the controls."""
-        return self._compare(place, self._twins[place]._replace(after=answer))
+    def fault_in(self, pair: TextPair) -> str | None:
+        """Judge another answer to one of the records. A fault that its control has too is none."""
+        found = self._compare(self._place_of[pair.id], pair)
+        return None if found.before_fault else found.after_fault
 
-    def share_of_swaps_seen(self) -> float:
-        """Give some records their neighbour's answer, and return the share that is noticed."""
-        places = range(min(_TRIAL_SWAPS, len(self._twins)))
-        tried = [self.if_answered(place, self._twins[place - 1].after) for place in places]
-        return sum(bool(each.after_fault and not each.before_fault) for each in tried) / len(tried)
-
-    def _compare(self, place: int, twins: Twins) -> Finding:
-        if twins.before == twins.after:
-            return Finding(twins, 1.0)
-        before, after, prompt = self._controls[place], _Text(twins.after), _Text(twins.prompt)
+    def _compare(self, place: int, pair: TextPair) -> Finding:
+        if pair.before == pair.after:
+            return Finding(pair, 1.0)
+        before, after, prompt = self._controls[place], _Text(pair.after), _Text(pair.prompt)
         likeness, ways = self._likeness(before, after), [(before, after), (after, before)]
-        owners = [self._owner(twins, answer, likeness) for answer, _ in ways]
+        owners = [self._owner(pair, answer, likeness) for answer, _ in ways]
         borrowed = [owner and f"the answer to id {owner.id}" for owner in owners]
         strays = [likeness < _ALIKE and self._strays(*way, prompt) for way in ways]
-        # The first rule that either breaks decides. A later one can blame the innocent twin: a
+        # Use the first rule that matches either answer. Later rules could flag the healthy one: a
         # stock reply is like other records' answers, and a borrowed answer is all known phrases.
         rules: list[Sequence[str | None]] = [
             ["a loop" if answer.loops_beside(twin) else None for answer, twin in ways],
@@ -133,34 +117,34 @@ class Comparison:
             ],
             self._by_frequency(before, after) if likeness < _ALIKE else [],
             borrowed,
-            ["gibberish" if self._is_garbled(twins, *way) else None for way in ways],
+            ["gibberish" if self._is_garbled(pair, *way) else None for way in ways],
         ]
         before_fault, after_fault = next(filter(any, rules), [None, None])
         misplaced = strays[1] and self._is_about(after, owners[1], prompt)
-        return Finding(twins, likeness, before_fault, after_fault, misplaced)
+        return Finding(pair, likeness, before_fault, after_fault, misplaced)
 
-    def _owner(self, twins: Twins, answer: _Text, to_twin: float) -> Twins | None:
+    def _owner(self, pair: TextPair, answer: _Text, to_twin: float) -> TextPair | None:
         """Return the record whose control the answer is far more like than its own twin."""
         if to_twin >= _ALIKE:
             return None
         rare = (self._places.get(word, ()) for word in sorted(answer.words))
         places = (place for each in rare if len(each) <= _RARE for place in each)
-        votes = Counter(place for place in places if self._twins[place].asked != twins.asked)
+        votes = Counter(place for place in places if self._pairs[place].asked != pair.asked)
         found = [(self._likeness(answer, self._controls[p]), p) for p, _ in votes.most_common(5)]
         nearest, place = max(found, default=(0.0, 0))
-        return self._twins[place] if nearest > max(_ALIKE, to_twin + 0.25) else None
+        return self._pairs[place] if nearest > max(_ALIKE, to_twin + 0.25) else None
 
     def _strays(self, answer: _Text, twin: _Text, prompt: _Text) -> bool:
         return self._likeness(twin, prompt) > max(0.1, 4 * self._likeness(answer, prompt))
 
-    def _is_about(self, answer: _Text, other: Twins | None, own_prompt: _Text) -> bool:
+    def _is_about(self, answer: _Text, other: TextPair | None, own_prompt: _Text) -> bool:
         if other is None or len(answer.phrases) < _SENTENCE:
             return False
         return self._strays(own_prompt, _Text(other.prompt), answer)
 
     def _by_frequency(self, before: _Text, after: _Text) -> list[str | None]:
         """Find an answer that many prompts got on its side alone, or a label that only it got."""
-        many = max(_COMMON, len(self._twins) / 20)
+        many = max(_COMMON, len(self._pairs) / 20)
         sides = [(before, self._given_before), (after, self._given_after)]
         faults: list[str | None] = []
         for (answer, ours), (twin, theirs) in (sides, sides[::-1]):
@@ -176,9 +160,9 @@ class Comparison:
                 faults.append(None)
         return faults
 
-    def _is_garbled(self, twins: Twins, answer: _Text, twin: _Text) -> bool:
-        fluent = self._fluency(twins, twin) if len(twin.phrases) >= _SENTENCE else 0
-        return fluent > max(0.15, 3 * self._fluency(twins, answer))
+    def _is_garbled(self, pair: TextPair, answer: _Text, twin: _Text) -> bool:
+        fluent = self._fluency(pair, twin) if len(twin.phrases) >= _SENTENCE else 0
+        return fluent > max(0.15, 3 * self._fluency(pair, answer))
 
     def _likeness(self, one: _Text, other: _Text) -> float:
         scale = math.sqrt(self._weight(one.words) * self._weight(other.words))
@@ -187,8 +171,8 @@ class Comparison:
     def _weight(self, words: frozenset[str]) -> float:
         return sum(self._weights.get(word, self._new_word) for word in words)
 
-    def _fluency(self, twins: Twins, answer: _Text) -> float:
+    def _fluency(self, pair: TextPair, answer: _Text) -> float:
         """Return the share of its phrases that the answers to other prompts have too."""
-        own = self._own_phrases[twins.asked]
+        own = self._own_phrases[pair.asked]
         known = sum(self._phrases[phrase] > (phrase in own) for phrase in answer.phrases)
         return known / max(1, len(answer.phrases))

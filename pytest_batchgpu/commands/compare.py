@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.divergence import none_spoiled_since
+from pytest_batchgpu.checks.compare import compare_versions
 from pytest_batchgpu.checks.gates.baseline import no_regression
-from pytest_batchgpu.checks.texts import Twins
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.answers import answers_of
+from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.baseline import (
     Baseline,
     refuse_if_it_stopped_early,
@@ -82,25 +81,19 @@ def _details(old: Baseline, new: Baseline, verdicts: Sequence[Verdict]) -> Itera
 
 def _judge_texts(old: Baseline, new: Baseline, limits: Limits, alpha: float) -> Iterator[Verdict]:
     """Compare the texts of each shared stage, or without both run folders, those of the probes."""
-    by_stage = {}
-    for stage in new.stages:
-        if counterpart := old.counterpart(stage):
-            was, now = answers_of(old, counterpart), answers_of(new, stage)
-            shared = (each for each in now.values() if each.id in was)
-            by_stage[stage.stage] = [
-                Twins(t.id, t.prompt or "", was[t.id].text, t.text) for t in shared
-            ]
-    if not any(by_stage.values()):
-        before, after = (
-            {a.id: a.text for a in p.answers} if p else {} for p in map(read_probe, (old, new))
-        )
-        by_stage = {1: [Twins(id_, "", before[id_], after[id_]) for id_ in after if id_ in before]}
-    settled = not new.has_gold and old.fingerprint.is_greedy and new.fingerprint.is_greedy
-    for number, twins in by_stage.items():
-        if twins:
-            verdict = none_spoiled_since(twins, limits, alpha, settled=settled)
-            yield structs.replace(verdict, stage=number)
-    if not any(by_stage.values()) and not new.has_gold:
+    sides = {
+        stage.stage: (Answers.of_baseline(old, counterpart), Answers.of_baseline(new, stage))
+        for stage in new.stages
+        if (counterpart := old.counterpart(stage))
+    }
+    if not any(was.shared_with(now) for was, now in sides.values()):
+        sides = {1: (Answers.of_probe(read_probe(old)), Answers.of_probe(read_probe(new)))}
+    sides = {number: (was, now) for number, (was, now) in sides.items() if was.shared_with(now)}
+    steady = not new.has_gold and old.fingerprint.is_greedy and new.fingerprint.is_greedy
+    for number, (was, now) in sides.items():
+        verdict = compare_versions(was, now, limits, alpha, labels_are_steady=steady)
+        yield structs.replace(verdict, stage=number)
+    if not (sides or new.has_gold):
         claim = "The answers were not compared: there are no gold answers, and no texts were kept."
         yield Verdict(verdict="pass", message=claim, unproven=[claim])
 

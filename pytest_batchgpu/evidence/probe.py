@@ -7,7 +7,7 @@ from msgspec import Struct
 
 PROBE_SUFFIX = ".probe.json"
 SCORED_ANSWERS = 32
-_KEPT_CHARS = 2000
+KEPT_CHARS = 2000
 
 
 class ProbeAnswer(Struct, kw_only=True, omit_defaults=True):
@@ -36,4 +36,4 @@ class Probe(Struct, kw_only=True):
 
 def shortened(text: str) -> str:
     """Return as much of an answer as a probe keeps."""
-    return text[:_KEPT_CHARS]
+    return text[:KEPT_CHARS]

@@ -5,8 +5,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_batchgpu.checks.pairs import pair_up
-from pytest_batchgpu.checks.spoiled import sampled_pairs, twins_of
+from pytest_batchgpu.checks.pairs import answers_in, pair_up, sampled_pairs
 from pytest_batchgpu.checks.texts import Comparison
 from pytest_batchgpu.errors import InputError, NoEvidence
 from pytest_batchgpu.evidence.records import Key, read_transcripts
@@ -84,20 +83,21 @@ def _reworded(stage: StageEvidence) -> Iterator[tuple[tuple[bool, float], Change
         pairs = [pair for pair in sampled_pairs(stage, step) if not pair.before.numbers]
         if all(before.text_hash == after.text_hash for before, after, _ in pairs):
             continue
-        findings = Comparison(twins_of(stage, pairs)).findings()
-        for (before, after, size), (twins, likeness, _, fault, _) in zip(
+        controls, answers = answers_in(stage, pairs)
+        findings = Comparison(answers.beside(controls)).findings()
+        for (before, after, size), (pair, likeness, _, fault, _) in zip(
             pairs, findings, strict=True
         ):
-            if twins.before != twins.after:
+            if pair.before != pair.after:
                 yield (
                     (not fault, likeness),
                     Change(
                         after,
                         f"is {fault}" if fault else f"is {likeness:.0%} like its control",
                         f"stage {before.stage} {before.step}, batch {size}",
-                        _shortened(twins.before),
+                        _shortened(pair.before),
                         f"stage {after.stage} {after.step}, batch {step.batch_size}",
-                        _shortened(twins.after),
+                        _shortened(pair.after),
                     ),
                 )
 

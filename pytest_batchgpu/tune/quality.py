@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.divergence import no_divergence, none_spoiled_since
+from pytest_batchgpu.checks.compare import compare_versions
+from pytest_batchgpu.checks.divergence import no_divergence
 from pytest_batchgpu.checks.margins import control_of, few_corrupt
 from pytest_batchgpu.checks.pairs import Pair, no_drop_between, pairing
-from pytest_batchgpu.checks.texts import Twins
 from pytest_batchgpu.checks.verdicts import all_of, failed
-from pytest_batchgpu.evidence.margins import SAMPLE, lot
+from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -42,8 +42,7 @@ def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) ->
     answered = [pair for pair in pairs if not (pair.before.error or pair.after.error)]
     if not answered:
         return Quality(failed("No evidence: no record has an answer from both."), None)
-    twins = _twins(old, new, answered)
-    settled = not old.run.has_gold and old.run.fingerprint.is_greedy
+    steady = not old.run.has_gold and old.run.fingerprint.is_greedy
     accuracy = no_drop_between(pairs, alpha, _WHEN)
     if old.run.has_gold:
         drop = (
@@ -52,7 +51,10 @@ def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) ->
         accuracy.unproven.append(
             f"That it is as accurate as the reference: {drop} could be missed."
         )
-    texts = none_spoiled_since(twins, settings.limits, alpha, settled=settled, when=_WHEN)
+    before, after = (Answers.of(stage, stage.main.outcomes) for stage in (old, new))
+    texts = compare_versions(
+        before, after, settings.limits, alpha, labels_are_steady=steady, when=_WHEN
+    )
     real = _on_the_real_input(old, new, settings.limits, alpha)
     loss = all_of([accuracy, texts, *real, *_no_corrupt_tokens(old, new, alpha)])
     probe, margins = new.run.baseline_probe, new.run.probe_margins
@@ -73,31 +75,25 @@ def _pairs(before: Iterable[Outcome], after: Iterable[Outcome]) -> list[Pair]:
     return [Pair(controls[outcome.id], outcome, 0) for outcome in after if outcome.id in controls]
 
 
-def _twins(old: StageEvidence, new: StageEvidence, pairs: Iterable[Pair]) -> list[Twins]:
-    sample = sorted(pairs, key=lambda pair: lot(pair.after.id))[:SAMPLE]
-    before = old.transcripts(pair.before for pair in sample)
-    after = new.transcripts(pair.after for pair in sample)
-    return [Twins(b.id, b.prompt or "", b.text, a.text) for b, a in zip(before, after, strict=True)]
-
-
 def _on_the_real_input(
     old: StageEvidence, new: StageEvidence, limits: Limits, alpha: float
 ) -> Iterator[Verdict]:
     """Compare the soaks' texts. A setting can harm only prompts that are unlike the dataset's."""
-    before, after = (
-        [o for step in stage.steps if step.kind is SOAK for o in step.answered if not o.lap]
-        for stage in (old, new)
-    )
-    if old.run.real_input and (pairs := _pairs(before, after)):
-        settled, when = old.run.fingerprint.is_greedy, f"{_WHEN}, on window.input"
-        texts = none_spoiled_since(
-            _twins(old, new, pairs), limits, alpha, settled=settled, when=when
-        )
+    before, after = map(_first_lap_of_the_soak, (old, new))
+    if old.run.real_input and after.shared_with(before):
+        steady = old.run.fingerprint.is_greedy
+        when = f"{_WHEN}, on window.input"
+        texts = compare_versions(before, after, limits, alpha, labels_are_steady=steady, when=when)
         texts.unproven.append(
             "That its answers to window.input have not drifted from the reference's: those were"
             " compared by their text alone."
         )
         yield texts
+
+
+def _first_lap_of_the_soak(stage: StageEvidence) -> Answers:
+    soaks = [step for step in stage.steps if step.kind is SOAK]
+    return Answers.of(stage, (each for soak in soaks for each in soak.outcomes if not each.lap))
 
 
 def _no_corrupt_tokens(old: StageEvidence, new: StageEvidence, alpha: float) -> Iterator[Verdict]:

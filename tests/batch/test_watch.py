@@ -8,9 +8,9 @@ import numpy
 import pytest
 
 from pytest_batchgpu.checks.canaries import Controls, since_the_onset, worst_stretch
-from pytest_batchgpu.checks.texts import Twins
 from pytest_batchgpu.routes.sketch import sketch_of
 from tests.batch.batches import is_right, sums
+from tests.evidence import answers
 from tests.support import FakeServer, Project, read_jsonl, stages, wait_until
 
 
@@ -165,21 +165,21 @@ def test_a_rehearsal_without_saved_requests_says_that_quality_is_not_watched(
     run.expect(0, "quality is not watched", "against a forecast")
 
 
-def controls_of(answers):
-    twins = [Twins(str(n), f"Prompt {n}", each, each) for n, each in enumerate(answers)]
-    return Controls(twins, range(len(twins)), greedy=True)
+def controls_of(texts):
+    rehearsed = answers(texts, "Prompt {}")
+    return Controls(rehearsed, rehearsed, greedy=True)
 
 
 def test_labels_and_vectors_are_judged_as_fidelity_judges_them():
     labels = controls_of(["billing", "refund", "other"] * 30)
-    assert (labels.fault(0, "Billing."), labels.fault(0, "refund")) == (
+    assert (labels.fault("0", "Billing."), labels.fault("0", "refund")) == (
         None,
         "not the rehearsed label",
     )
     rng = numpy.random.default_rng(0)
     rows = rng.normal(size=(50, 1, 384))
     vectors = controls_of([sketch_of("embedding", each) for each in rows])
-    assert vectors.fault(0, sketch_of("embedding", rows[0] + rng.normal(0, 0.01, 384))) is None
+    assert vectors.fault("0", sketch_of("embedding", rows[0] + rng.normal(0, 0.01, 384))) is None
     assert vectors.share_of_swaps_seen() == 1
     assert controls_of(["yes"] * 50).share_of_swaps_seen() == 0
 

@@ -5,8 +5,10 @@ import json
 import torch
 import transformers
 
-from pytest_batchgpu.checks.distances import stayed_near
-from pytest_batchgpu.checks.texts import Twins
+from pytest_batchgpu.checks.measures.definition import Terms
+from pytest_batchgpu.checks.measures.distance import DISTANCE
+from pytest_batchgpu.checks.verdicts import all_of
+from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.reader import read
 from pytest_batchgpu.routes.table import EMBEDDINGS, SCORE
@@ -44,8 +46,9 @@ def answers(name, texts, dtype, batch_size):
 
 
 def judge(texts, before, after):
-    twins = [Twins(str(n), *each) for n, each in enumerate(zip(texts, before, after, strict=True))]
-    return stayed_near(twins, ALPHA, "")
+    rows = enumerate(zip(texts, before, after, strict=True))
+    pairs = [TextPair(str(n), *each) for n, each in rows]
+    return all_of(DISTANCE.judge(pairs, Terms(when="", alpha=ALPHA)))
 
 
 table = [["model", "texts", "healthy", "median distance", "2% swapped"]]

@@ -5,19 +5,18 @@ import json
 import numpy as np
 import pytest
 
-from pytest_batchgpu.checks.agreement import agreements, labels_agree
-from pytest_batchgpu.checks.distances import stayed_near
-from pytest_batchgpu.checks.texts import Twins
+from pytest_batchgpu.checks.compare import compare
+from pytest_batchgpu.checks.measures.definition import Terms
 from pytest_batchgpu.evidence.probe import shortened
 from pytest_batchgpu.routes.sketch import sketch_of
+from tests.evidence import answers
 
 ALPHA = 1e-4
 
 
 def judge(before, after, kept=str):
     sides = ([kept(sketch_of("embedding", rows)) for rows in side] for side in (before, after))
-    twins = [Twins(str(n), "", *texts) for n, texts in enumerate(zip(*sides, strict=True))]
-    return stayed_near(twins, ALPHA, "")
+    return compare(*map(answers, sides), Terms(when="", alpha=ALPHA))
 
 
 @pytest.mark.parametrize(("lines", "vectors"), [(500, 1), (100, 5), (20, 100)])
@@ -43,6 +42,7 @@ def test_a_late_argument_must_agree_if_all_before_it_do():
         fields = {"who": f"Traveller number {n}", "city": "Ouagadougou", "day": "2027-01-04"}
         return json.dumps({"name": "book_trip", "arguments": fields | {"amount": amount}})
 
-    fields = agreements([Twins(str(n), "", call(n, n), call(n, n + 1)) for n in range(100)])
-    [failure] = [v for v in labels_agree(fields, "", None, exact=True, alpha=ALPHA) if v.failed]
-    assert "arguments.amount" in failure.message
+    before, after = (answers(call(n, n + shift) for n in range(100)) for shift in (0, 1))
+    verdict = compare(before, after, Terms(when="", alpha=ALPHA, labels_are_steady=True))
+    assert verdict.failed
+    assert "kept the field arguments.amount" in verdict.message

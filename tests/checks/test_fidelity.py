@@ -7,10 +7,10 @@ import msgspec
 import pytest
 
 from pytest_batchgpu import checks
-from pytest_batchgpu.checks.divergence import no_divergence, none_spoiled_since
+from pytest_batchgpu.checks.compare import compare_versions
+from pytest_batchgpu.checks.divergence import no_divergence
 from pytest_batchgpu.checks.margins import Control, by_token_scores
 from pytest_batchgpu.checks.table import gates_at
-from pytest_batchgpu.checks.texts import Twins
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.probe import Probe, ProbeAnswer
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -18,7 +18,7 @@ from pytest_batchgpu.evidence.steps import Step, Transcript
 from pytest_batchgpu.evidence.upgrade import upgrade_run
 from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.workload.decoding import is_all_text, is_plainly_greedy
-from tests.evidence import last_stage, make_run
+from tests.evidence import answers, last_stage, make_run
 from tests.support import read_jsonl, stages
 
 ALPHA = 1e-4
@@ -122,8 +122,8 @@ def test_answers_that_are_new_each_time_pass_and_claim_no_sensitivity(judge, out
 
 def test_another_model_may_write_in_another_style(outputs):
     old, new = outputs("gpt3-175b-labelled")[:64], outputs("llama-3.1-405b-host-a")[:64]
-    twins = [Twins(str(n), "", *pair) for n, pair in enumerate(zip(old, new, strict=True))]
-    assert not none_spoiled_since(twins, Limits(), ALPHA).failed
+    verdict = compare_versions(answers(old), answers(new), Limits(), ALPHA, labels_are_steady=False)
+    assert not verdict.failed
 
 
 LABELS = random.Random(0).choices(["billing", "login", "refund"], k=500)
@@ -152,8 +152,8 @@ def test_labels(judge, share, settings, verdict):
     ],
 )
 def test_a_label_must_beat_chance_unless_working_comes_before_it(judge, form, failed):
-    answers = [form.format(label) for label in LABELS]
-    assert judge(answers, swapped(answers, 1)).failed == failed
+    texts = [form.format(label) for label in LABELS]
+    assert judge(texts, swapped(texts, 1)).failed == failed
 
 
 def test_junk_in_place_of_a_label_fails_and_a_full_stop_after_it_does_not(judge):
@@ -165,18 +165,18 @@ def test_junk_in_place_of_a_label_fails_and_a_full_stop_after_it_does_not(judge)
 @pytest.mark.parametrize("allowed", [None, 1])
 def test_answers_that_are_all_replaced_since_the_baseline(outputs, allowed):
     for old in (outputs("llama-3.1-405b-host-a")[:64], ["billing"] * 64):
-        twins = [Twins(str(n), "", text, "I cannot help.") for n, text in enumerate(old)]
-        verdict = none_spoiled_since(twins, Limits(max_spoiled=allowed), ALPHA, settled=True)
+        new, limits = answers(["I cannot help."] * 64), Limits(max_spoiled=allowed)
+        verdict = compare_versions(answers(old), new, limits, ALPHA, labels_are_steady=True)
         assert verdict.failed == (allowed is None)
 
 
 def test_json_agrees_field_by_field_and_its_prose_is_left_out(judge):
-    def answers(labels, wording):
+    def tickets(labels, wording):
         prose = f"The customer {wording} about a matter that takes many words to describe."
         rows = [{"ticket": {"team": label, "n": n}, "why": prose} for n, label in enumerate(labels)]
         return [f"```json\n{json.dumps(row)}\n```" for row in rows]
 
-    before, after = answers(LABELS, "asks"), answers(["other"] * 50 + LABELS[50:], "writes")
+    before, after = tickets(LABELS, "asks"), tickets(["other"] * 50 + LABELS[50:], "writes")
     message = judge(before, after, min_agreement=0.9).message
     assert "90.0% in the field ticket.team, 100.0% in the field ticket.n." in message
     assert "kept the field ticket.team" in judge(before, after, min_agreement=0.91).message

@@ -1,18 +1,24 @@
 """The answers are the model's own. This needs no gold answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.agreement import agreements, labels_agree
+from pytest_batchgpu.checks.compare import compare
 from pytest_batchgpu.checks.definition import gate
-from pytest_batchgpu.checks.distances import stayed_near
 from pytest_batchgpu.checks.divergence import against_the_probe
 from pytest_batchgpu.checks.margins import DEFAULT_MAX_MARGIN, Control, by_token_scores, control_of
-from pytest_batchgpu.checks.pairs import Pair, change_in, paired_ramp_steps, paired_tests
+from pytest_batchgpu.checks.measures.definition import Terms
+from pytest_batchgpu.checks.measures.labels import NO_LABELS
+from pytest_batchgpu.checks.pairs import (
+    Pair,
+    answers_in,
+    change_in,
+    paired_ramp_steps,
+    paired_tests,
+    sampled_pairs,
+)
 from pytest_batchgpu.checks.shares import is_judged_exactly
-from pytest_batchgpu.checks.spoiled import none_spoiled, sampled_pairs, twins_of
 from pytest_batchgpu.checks.table import alpha_of
-from pytest_batchgpu.checks.texts import Comparison
 from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, failed, skipped
 from pytest_batchgpu.conditions import ALWAYS, NAMES_A_BASELINE, Condition
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -22,7 +28,6 @@ from pytest_batchgpu.steps import MAIN
 
 _TESTS_IN_A_STEP = 4
 """Corrupt records, drift, spoiled texts, and labels that agree only by chance."""
-_NO_LABELS = "gates.min_agreement needs answers that are short labels, or JSON objects."
 
 
 def _has_a_probe_to_judge(stage: StageEvidence) -> bool:
@@ -73,18 +78,18 @@ def _judge(stage: StageEvidence, step: Step, control: Control | None, alpha: flo
     is_control = control and step.kind.in_ramp and step.batch_size == control.batch_size
     scored = bool(step.scores or step.unchanged) and not is_control
     by_tokens = [by_token_scores(step, control, alpha)] if control and scored else []
-    pairs = sampled_pairs(stage, step)
-    numbers = [pair for pair in pairs if pair.before.numbers]
-    pairs = [pair for pair in pairs if not pair.before.numbers]
-    by_text = list(_by_text(stage, step, pairs, alpha)) if pairs else []
-    if numbers:
-        by_text.append(stayed_near(twins_of(stage, numbers), alpha, change_in(step, numbers)))
+    sample = sampled_pairs(stage, step)
+    pairs = [pair for pair in sample if not pair.before.numbers]
+    by_text = [_by_content(stage, step, sample, alpha)] if sample else []
     settles_it = stage.is_last if step.kind is MAIN else not step.kind.in_ramp
-    if not pairs and numbers and stage.limits.min_agreement is not None:
-        by_text.append(failed(_NO_LABELS))
+    if sample and not pairs and stage.limits.min_agreement is not None:
+        by_text.append(failed(NO_LABELS))
     if not (by_tokens or by_text):
         claim = f"That the answers of the {step.label} are the model's own: they have no control."
-        return skipped("No smaller batch has run to compare with.", *[claim] * settles_it)
+        verdict = skipped("No smaller batch has run to compare with.")
+        if settles_it:
+            verdict.unproven.append(claim)
+        return verdict
     verdict = all_of(by_tokens + by_text)
     if step.unscored:
         verdict.unproven.append(
@@ -122,20 +127,20 @@ def _without_scores(stage: StageEvidence, by_text: Verdict, pairs: int) -> Verdi
     return by_text
 
 
-def _by_text(
-    stage: StageEvidence, step: Step, pairs: Sequence[Pair], alpha: float
-) -> Iterator[Verdict]:
+def _by_content(stage: StageEvidence, step: Step, pairs: Sequence[Pair], alpha: float) -> Verdict:
     when = change_in(step, pairs)
-    if all(before.text_hash == after.text_hash for before, after, _ in pairs):
+    texts = [pair for pair in pairs if not pair.before.numbers]
+    is_unchanged = all(pair.before.text_hash == pair.after.text_hash for pair in pairs)
+    if is_unchanged and len(texts) == len(pairs):
         message = f"By their text, none of {units.count(len(pairs), 'answer')} changed {when}."
-        yield decide(True, message, observed=0, samples=len(pairs))
-        return
-    twins = twins_of(stage, pairs)
-    yield none_spoiled(Comparison(twins), alpha, when)
-    fields, floor = agreements(twins), stage.limits.min_agreement
-    if floor is not None and not fields and step.kind is MAIN:
-        yield failed(_NO_LABELS)
-    hides_thought = any(p.before.output_length > p.before.output_chars + 4 for p in pairs)
-    settled = stage.run.fingerprint.is_greedy and not hides_thought
-    exact = is_judged_exactly(stage, step) and len(twins) >= len(step.ids) / 2
-    yield from labels_agree(fields, when, floor, exact=exact, alpha=alpha if settled else None)
+        return decide(True, message, observed=0, samples=len(pairs))
+    hides_thought = any(p.before.output_length > p.before.output_chars + 4 for p in texts)
+    terms = Terms(
+        when=when,
+        alpha=alpha,
+        labels_are_steady=stage.run.fingerprint.is_greedy and not hides_thought,
+        min_agreement=stage.limits.min_agreement,
+        exact=is_judged_exactly(stage, step) and len(texts) >= len(step.ids) / 2,
+        needs_labels=step.kind is MAIN,
+    )
+    return compare(*answers_in(stage, pairs), terms)

@@ -8,17 +8,22 @@ from typing import NamedTuple
 import msgspec
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.texts import LABEL_CHARS, Twins
-from pytest_batchgpu.checks.verdicts import decide
+from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms
+from pytest_batchgpu.checks.texts import LABEL_CHARS
+from pytest_batchgpu.checks.verdicts import decide, failed
+from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.files.leaves import leaves
 from pytest_batchgpu.routes.thoughts import visible_part
 from pytest_batchgpu.stats import wilson
 from pytest_batchgpu.text import one_line
 
+NO_LABELS = "gates.min_agreement needs answers that are short labels, or JSON objects."
 _LEAST_DISAGREEMENT = 0.2
 _STEADY = 0.9
 """A field that agrees this often is no excuse for a change in those after it."""
+_STEADY_AT_NIGHT = 0.8
+"""A canary is held only to a label that agreed this often in the rehearsal."""
 _MOST_FIELDS = 30
 _WHOLE = ""
 """The field of an answer that is not a JSON object."""
@@ -46,23 +51,39 @@ class Agreement(NamedTuple):
         return most < min(1 - _LEAST_DISAGREEMENT, (1 + self.by_chance) / 2)
 
 
-def labels_agree(
-    fields: Sequence[Agreement], when: str, floor: float | None, *, exact: bool, alpha: float | None
-) -> Iterator[Verdict]:
-    """Report each field's agreement, and fail one that is under the ``floor``.
+def _labels_agree(pairs: Sequence[TextPair], terms: Terms) -> Iterator[Verdict]:
+    """Report each field's agreement, and fail one that is under ``min_agreement``.
 
-    Give ``alpha`` for greedy answers, in which a direct label can change only at a near tie. One
-    that agrees little better than chance then fails too.
+    Where labels are steady, a direct one that agrees little better than chance fails too.
     """
-    if fields:
-        shares = ", ".join(f"{units.share(f.share)} in {one_line(f.name, 60)}" for f in fields)
-        yield decide(True, f"Agreement with the controls: {shares}.")
+    fields = _agreements(pairs)
+    floor = terms.min_agreement
+    if not fields:
+        if floor is not None and terms.needs_labels:
+            yield failed(NO_LABELS)
+        return
+    shares = ", ".join(f"{units.share(f.share)} in {one_line(f.name, 60)}" for f in fields)
+    yield decide(True, f"Agreement with the controls: {shares}.")
+    is_tested = terms.labels_are_steady and any(1 - f.share > terms.allowed for f in fields)
     for field in fields:
-        best_case = field.share if exact else wilson(field.same, field.total)[1]
-        if alpha and field.direct and field.is_near_chance(alpha / len(fields)):
-            yield _disagrees(field, when, f"by chance {units.share(field.by_chance)} would")
+        best_case = field.share if terms.exact else wilson(field.same, field.total)[1]
+        if is_tested and field.direct and field.is_near_chance(terms.alpha / len(fields)):
+            yield _disagrees(field, terms.when, f"by chance {units.share(field.by_chance)} would")
         elif floor is not None and best_case < floor:
-            yield _disagrees(field, when, f"gates.min_agreement = {units.share(floor)}")
+            yield _disagrees(field, terms.when, f"gates.min_agreement = {units.share(floor)}")
+
+
+def _flag_for(_controls: Sequence[TextPair], healthy: Sequence[TextPair]) -> Flag:
+    fields = _agreements(healthy) if healthy else []
+    steady = [each.field for each in fields if each.direct and each.share >= _STEADY_AT_NIGHT]
+
+    def flag(pair: TextPair) -> str | None:
+        was = _fields_of(pair.before)
+        now = _fields_of(pair.after)
+        changed = any(name in was and was[name] != now.get(name) for name in steady)
+        return "not the rehearsed label" if changed else None
+
+    return flag
 
 
 def _disagrees(field: Agreement, when: str, yardstick: str) -> Verdict:
@@ -73,13 +94,13 @@ def _disagrees(field: Agreement, when: str, yardstick: str) -> Verdict:
     return decide(False, message, observed=field.share, samples=field.total)
 
 
-def agreements(all_twins: Sequence[Twins]) -> list[Agreement]:
+def _agreements(text_pairs: Sequence[TextPair]) -> list[Agreement]:
     """Return one for each short field that most controls have, the least agreeing first."""
-    pairs = [(fields_of(twins.before), fields_of(twins.after)) for twins in all_twins]
+    pairs = [(_fields_of(pair.before), _fields_of(pair.after)) for pair in text_pairs]
     names = Counter(name for before, _ in pairs for name in before).most_common(_MOST_FIELDS)
     usual = {name for name, count in names if 2 * count >= len(pairs)}
     in_order = dict.fromkeys(name for before, _ in pairs for name in before if name in usual)
-    lead = statistics.median(len(t.before) - len(visible_part(t.before)) for t in all_twins)
+    lead = statistics.median(len(t.before) - len(visible_part(t.before)) for t in text_pairs)
     found = []
     for name in in_order:
         values = [(old.get(name), new.get(name)) for old, new in pairs if name in old | new]
@@ -93,10 +114,13 @@ def agreements(all_twins: Sequence[Twins]) -> list[Agreement]:
     return sorted(found, key=lambda each: each.share)
 
 
-def fields_of(text: str) -> dict[str, str]:
+def _fields_of(text: str) -> dict[str, str]:
     answer = visible_part(text).strip()
     try:
         document = msgspec.json.decode(answer.strip("`").removeprefix("json"), type=dict)
         return dict(leaves(document))
     except (ValueError, RecursionError):
         return {_WHOLE: answer.strip(".\"'*").casefold()}
+
+
+LABELS = Measure(judge=_labels_agree, flag_for=_flag_for)

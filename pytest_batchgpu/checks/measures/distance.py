@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.texts import Twins
-from pytest_batchgpu.checks.verdicts import all_of, decide, failed
+from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms, is_text
+from pytest_batchgpu.checks.verdicts import decide, failed
+from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.routes.sketch import Floats, Sketch, folded, sketch_in
 from pytest_batchgpu.stats import at_least
@@ -25,38 +26,54 @@ _LEAST_SPREAD = 0.3
 _HEALTHY_RATE = 0.001
 _MANY_PROMPTS = 10
 
-_Sketched = tuple[Twins, Sketch, Sketch | None]
+_Sketched = tuple[TextPair, Sketch, Sketch | None]
 
 
-def has_numbers(twins: Twins) -> bool:
-    return sketch_in(twins.before) is not None
+def _stayed_near(text_pairs: Sequence[TextPair], terms: Terms) -> Iterator[Verdict]:
+    kinds = _by_kind(text_pairs)
+    for each in kinds.values():
+        yield from _judge(each, terms.alpha / len(kinds), terms.when, terms.allowed)
 
 
-def stayed_near(all_twins: Sequence[Twins], alpha: float, when: str, allowed: float = 0) -> Verdict:
-    """Judge twins whose controls are numbers. ``allowed`` is a share that may be far off."""
+def _flag_for(controls: Sequence[TextPair], _healthy: Sequence[TextPair]) -> Flag:
+    scales: dict[str, tuple[int, float]] = {}
+    for kind, sketched in _by_kind(controls).items():
+        width = min(old.rows.shape[1] for _, old, _ in sketched)
+        rows = np.vstack([folded(old.rows, width) for _, old, _ in sketched])
+        scales[kind] = width, _spread_of(rows)
+
+    def flag(pair: TextPair) -> str | None:
+        old = sketch_in(pair.before)
+        new = sketch_in(pair.after)
+        if old and new and new.head == old.head:
+            width, spread = scales[old.kind]
+            if np.linalg.norm(folded(new.rows - old.rows, width), axis=1).max() <= FAR * spread:
+                return None
+        return "far from its rehearsed numbers"
+
+    return flag
+
+
+def _by_kind(text_pairs: Sequence[TextPair]) -> dict[str, list[_Sketched]]:
     kinds: dict[str, list[_Sketched]] = defaultdict(list)
-    for twins in all_twins:
-        if before := sketch_in(twins.before):
-            kinds[before.kind].append((twins, before, sketch_in(twins.after)))
-    return all_of(
-        verdict
-        for each in kinds.values()
-        for verdict in _judge(each, alpha / len(kinds), when, allowed)
-    )
+    for pair in text_pairs:
+        if before := sketch_in(pair.before):
+            kinds[before.kind].append((pair, before, sketch_in(pair.after)))
+    return kinds
 
 
 def _judge(pairs: list[_Sketched], alpha: float, when: str, allowed: float) -> Iterator[Verdict]:
     """Judge each vector or score by itself, so that one cannot hide among a request's many."""
     width = min(old.rows.shape[1] for _, old, _ in pairs)
     ids, olds, news = [], [], []
-    for twins, old, new in pairs:
+    for pair, old, new in pairs:
         rows = new.rows if new and new.head == old.head else np.full_like(old.rows, np.inf)
         count = min(len(old.rows), len(rows))
-        ids += [twins.id] * count
+        ids += [pair.id] * count
         olds.append(folded(old.rows[:count], width))
         news.append(folded(rows[:count], width))
     before, after, total = np.vstack(olds), np.vstack(news), len(ids)
-    spread = spread_of(before)
+    spread = _spread_of(before)
 
     def distances(answers: Floats) -> Floats:
         return np.asarray(np.linalg.norm(answers - before, axis=1) / spread)
@@ -88,14 +105,14 @@ def _judge(pairs: list[_Sketched], alpha: float, when: str, allowed: float) -> I
         drift = f"The typical answer moved by {units.share(usual)} of it, against {DRIFT:.0%}."
         yield decide(usual <= DRIFT, drift if usual <= DRIFT else f"{message} {drift}")
     if (
-        len({twins.asked for twins, *_ in pairs}) >= _MANY_PROMPTS
+        len({pair.asked for pair, *_ in pairs}) >= _MANY_PROMPTS
         and (after == after[0]).all()
         and ok
     ):
         yield failed(f"All {len(pairs):,} records got the very same numbers, whatever their input.")
 
 
-def spread_of(controls: Floats) -> float:
+def _spread_of(controls: Floats) -> float:
     between = _length(controls - controls.mean(axis=0)) * 2**0.5
     return max(between, _LEAST_SPREAD * _length(controls), 1e-30)
 
@@ -103,3 +120,6 @@ def spread_of(controls: Floats) -> float:
 def _length(vectors: Floats) -> float:
     """Return the root mean square of their lengths."""
     return float(np.sqrt(np.mean(np.sum(vectors**2, axis=1))))
+
+
+DISTANCE = Measure(reads=lambda pair: not is_text(pair), judge=_stayed_near, flag_for=_flag_for)

@@ -1,0 +1,65 @@
+"""Compares what two sets of answers say. Callers choose only the two sets and the terms.
+
+The ``fidelity`` gate, baselines, ``batchgpu compare`` and ``batchgpu tune`` call ``compare``.
+The night's canaries come one at a time, so they use ``flag_for``.
+"""
+
+from collections.abc import Sequence
+
+from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms
+from pytest_batchgpu.checks.measures.distance import DISTANCE
+from pytest_batchgpu.checks.measures.labels import LABELS
+from pytest_batchgpu.checks.measures.spoiled import SPOILED
+from pytest_batchgpu.checks.verdicts import all_of
+from pytest_batchgpu.evidence.answers import Answers, TextPair
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.settings.schema import Limits
+
+MEASURES: Sequence[Measure] = (SPOILED, LABELS, DISTANCE)
+
+
+def compare(control: Answers, new: Answers, terms: Terms) -> Verdict:
+    """Apply every measure to the records that both sets have."""
+    pairs = new.beside(control)
+    verdicts: list[Verdict] = []
+    for measure in MEASURES:
+        if readable := list(filter(measure.reads, pairs)):
+            verdicts += measure.judge(readable, terms)
+    return all_of(verdicts)
+
+
+def compare_versions(
+    control: Answers,
+    new: Answers,
+    limits: Limits,
+    alpha: float,
+    *,
+    labels_are_steady: bool,
+    when: str = "since the baseline",
+) -> Verdict:
+    """Compare the answers of two runs, whose models or engines may differ."""
+    terms = Terms(
+        when=when,
+        alpha=alpha / 2,
+        same_model=False,
+        allowed=limits.max_spoiled or 0,
+        labels_are_steady=labels_are_steady,
+    )
+    verdict = compare(control, new, terms)
+    if verdict.failed:
+        verdict.message += "\nIf that change is meant, raise gates.max_spoiled for one run."
+    return verdict
+
+
+def flag_for(controls: Sequence[TextPair], healthy: Sequence[TextPair]) -> Flag:
+    """Return a function that gives the first fault that any measure finds in one answer."""
+    flags: list[tuple[Measure, Flag]] = []
+    for measure in MEASURES:
+        if readable := list(filter(measure.reads, controls)):
+            flags.append((measure, measure.flag_for(readable, [*filter(measure.reads, healthy)])))
+
+    def first_fault(pair: TextPair) -> str | None:
+        faults = (flag(pair) for measure, flag in flags if measure.reads(pair))
+        return next(filter(None, faults), None)
+
+    return first_fault
