@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from pytest_batchgpu.evidence.stage import StageEvidence as StageEvidence
     from pytest_batchgpu.evidence.steps import Transcript as Transcript
     from pytest_batchgpu.evidence.verdict import Verdict as Verdict
+    from pytest_batchgpu.machine.nvml import GpuInfo as GpuInfo
+    from pytest_batchgpu.machine.view import GpuSampler as GpuSampler
     from pytest_batchgpu.rig.handle import EngineHandle as EngineHandle
     from pytest_batchgpu.settings.schema import Duration as Duration
     from pytest_batchgpu.settings.schema import Share as Share
-    from pytest_batchgpu.telemetry.nvml import GpuInfo as GpuInfo
-    from pytest_batchgpu.telemetry.view import GpuSampler as GpuSampler
     from pytest_batchgpu.workload.record import Record as Record
     from pytest_batchgpu.workload.user_scorers import ScorerKind as ScorerKind
     from pytest_batchgpu.workload.workload import Workload as Workload
@@ -38,8 +38,8 @@ _HOMES = {
     "EngineKind": "engines.table",
     "EngineSetup": "engines.base",
     "Gauges": "evidence.samples",
-    "GpuInfo": "telemetry.nvml",
-    "GpuSampler": "telemetry.view",
+    "GpuInfo": "machine.nvml",
+    "GpuSampler": "machine.view",
     "Record": "workload.record",
     "ScorerKind": "workload.user_scorers",
     "ServerEngine": "engines.server",

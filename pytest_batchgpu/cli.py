@@ -11,6 +11,7 @@ from typing import NoReturn
 from pytest_batchgpu.engines.table import ENGINE_HELP
 from pytest_batchgpu.errors import BatchGpuError, InputError, explain
 from pytest_batchgpu.files.places import place
+from pytest_batchgpu.night.options import JobOptions
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.text import escape_controls
@@ -27,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:] if argv is None else argv
     try:
-        arguments = parser().parse_args(words)
-        command = importlib.import_module(f"pytest_batchgpu.commands.{arguments.command}")
-        return int(command.main(arguments))
+        options = vars(parser().parse_args(words))
+        command = importlib.import_module(f"pytest_batchgpu.commands.{options.pop('command')}")
+        return int(command.main(**options))
     except BatchGpuError as error:
         _complain(str(error), words)
         return error.exit_status
@@ -57,7 +58,12 @@ def parser() -> argparse.ArgumentParser:
 
     def takes_settings(sub: argparse.ArgumentParser, example: str) -> None:
         sub.add_argument(
-            "--set", action="append", default=[], metavar="KEY=VALUE", help=f"such as {example}"
+            "--set",
+            dest="assignments",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help=f"such as {example}",
         )
 
     state_help = "the folder for the job's own files (default: the output's, if that is local)"
@@ -80,17 +86,22 @@ def parser() -> argparse.ArgumentParser:
         help="stop taking records then: 05:30, an ISO date and time, or 2h",
     )
     add("--retry-failed", action="store_true", help="try again the records that failed for good")
-    add("--attempts", type=count, default=5, help="tries before a record has failed (default: 5)")
+    add(
+        "--attempts",
+        type=count,
+        default=JobOptions.attempts,
+        help="tries before a record has failed (default: 5)",
+    )
     add(
         "--grace",
         type=duration,
-        default=20.0,
+        default=JobOptions.grace,
         help="for records in flight at a stop (default: 20s)",
     )
     add(
         "--patience",
         type=duration,
-        default=300.0,
+        default=JobOptions.patience,
         help="stop if nothing finishes for so long (default: 5m)",
     )
     takes_settings(run, "engine_args.max_model_len=4096")
@@ -98,22 +109,29 @@ def parser() -> argparse.ArgumentParser:
     add = command("status", "Show how a running or finished batchgpu run stands.").add_argument
     add("output", type=place, metavar="OUTPUT", help="the output that the job writes")
     add("--state", type=Path, metavar="DIR", help=state_help)
-    add("--json", action="store_true", help="print it as JSON")
+    add("--json", dest="as_json", action="store_true", help="print it as JSON")
 
     add = command("audit", "Reconcile any job's output with its input.").add_argument
-    add("--input", type=place, required=True, help="a file, or a folder of them")
+    add(
+        "--input",
+        dest="source",
+        metavar="INPUT",
+        type=place,
+        required=True,
+        help="a file, or a folder of them",
+    )
     add("--output", type=place, required=True, help="a file, or a folder of shards")
     add("--errors", type=place, help="OpenAI Batch's separate error file")
     add("--id-field", help="default: custom_id or id")
     add("--answer-field", help="default: found among the columns that the job added")
-    add("--json", action="store_true", help="print every id, as JSON")
+    add("--json", dest="as_json", action="store_true", help="print every id, as JSON")
 
     report = command("report", "Judge a saved run again, and rewrite its reports.")
     report.add_argument("folder", type=Path, metavar="DIR")
     takes_settings(report, "gates.max_p99=60s")
 
     compare = command("compare", "Judge saved runs against the first, and show their trend.")
-    compare.add_argument("old", type=Path, metavar="OLD")
+    compare.add_argument("first", type=Path, metavar="OLD")
     compare.add_argument("newer", type=Path, nargs="+", metavar="NEW")
     takes_settings(compare, "gates.max_throughput_drop=10%%")
 

@@ -8,7 +8,7 @@ from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.run import EVIDENCE_VERSION, FORMAT, Run, Stage
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
-from pytest_batchgpu.plan import make_plan
+from pytest_batchgpu.plan.planner import make_plan
 from pytest_batchgpu.settings.validate import validate
 
 

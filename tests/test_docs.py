@@ -11,9 +11,9 @@ import pytest_batchgpu
 from pytest_batchgpu import checks
 from pytest_batchgpu.checks.table import built_in_gates
 from pytest_batchgpu.cli import parser
+from pytest_batchgpu.plan.steps import STEPS
 from pytest_batchgpu.settings.validate import all_keys
-from pytest_batchgpu.steps import STEPS
-from tests.batch.batches import batch
+from tests.night.batches import batch
 from tests.support import ROOT, server_command
 
 DOCS = ROOT / "docs"

@@ -5,7 +5,7 @@ import resource
 
 import pytest
 
-from tests.batch.batches import batch
+from tests.night.batches import batch
 from tests.support import read_jsonl, stages
 
 CAP = 512 * 2**20

@@ -12,7 +12,7 @@ from pytest_batchgpu.cli import main
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.tune.quality import judge_quality
-from tests.batch.batches import is_right
+from tests.night.batches import is_right
 from tests.support import ROOT
 
 SAVED = ROOT / "tests" / "saved" / "0.2.0"

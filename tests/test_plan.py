@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.plan import make_plan
+from pytest_batchgpu.plan.planner import make_plan
 from pytest_batchgpu.settings.validate import validate
 from tests.support import stages
 

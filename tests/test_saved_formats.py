@@ -8,7 +8,7 @@ import shutil
 import pyarrow.parquet
 import pytest
 
-from tests.batch.batches import assert_each_answered_once, is_right, sums
+from tests.night.batches import assert_each_answered_once, is_right, sums
 from tests.support import ROOT, stages
 
 each_format = pytest.mark.parametrize(

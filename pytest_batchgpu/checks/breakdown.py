@@ -12,7 +12,7 @@ from pytest_batchgpu.checks.verdicts import failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.steps import MAIN
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.text import abbreviate, one_line
 
 Kind = Literal["field", "class"]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pytest_batchgpu.checks.capacity import capacity_in, emptiest_step
+from pytest_batchgpu.analysis.capacity import capacity_in, emptiest_step
 from pytest_batchgpu.checks.definition import Gate
 from pytest_batchgpu.checks.table import (
     built_in_gates,
@@ -21,7 +21,7 @@ from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.verdict import Verdict, label
-from pytest_batchgpu.plan import Plan, PlannedStage
+from pytest_batchgpu.plan.stages import Plan, PlannedStage
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import abbreviate, escape_controls
 

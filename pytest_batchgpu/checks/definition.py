@@ -7,13 +7,13 @@ from operator import attrgetter
 from msgspec import structs
 
 from pytest_batchgpu.checks.verdicts import failed
-from pytest_batchgpu.conditions import ALWAYS, Condition
 from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.conditions import ALWAYS, Condition
+from pytest_batchgpu.plan.steps import StepKind
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.validate import extension_options
-from pytest_batchgpu.steps import StepKind
 from pytest_batchgpu.text import escape_controls
 
 LAST = 1000
@@ -53,7 +53,7 @@ class Gate:
 
     def judges(self, stage: StageEvidence) -> bool:
         is_too_new = self.name in stage.run.predates
-        return not is_too_new and self.requires.holds(stage) and self.applies(stage)
+        return not is_too_new and self.requires.holds(stage.ahead) and self.applies(stage)
 
     def tests_at(self, stage: StageEvidence) -> int:
         return self.tests(replace(stage, gate=self.name)) if callable(self.tests) else self.tests
@@ -68,7 +68,7 @@ class Gate:
 
 def gate(
     *,
-    applies: Callable[[StageEvidence], bool] = ALWAYS.holds,
+    applies: Callable[[StageEvidence], bool] = lambda _: True,
     tests: int | Callable[[StageEvidence], int] = 0,
     options: type | None = None,
     requires: Condition = ALWAYS,

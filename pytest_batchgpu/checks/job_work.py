@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.texts import LABEL_CHARS
 from pytest_batchgpu.checks.gates.accuracy import DEFAULT_FLOOR
 from pytest_batchgpu.checks.pairs import FORMAT_VALIDITY, mcnemar_verdict
 from pytest_batchgpu.checks.shares import is_judged_exactly
 from pytest_batchgpu.checks.table import alpha_of
-from pytest_batchgpu.checks.texts import LABEL_CHARS
 from pytest_batchgpu.checks.verdicts import all_of, decide, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.trials import SavedAnswer, Work

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.verdicts import decide
 from pytest_batchgpu.evidence.answers import Answers
-from pytest_batchgpu.evidence.margins import SAMPLE, lot
+from pytest_batchgpu.evidence.margins import SAMPLE, sample_key
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.conditions import StageAhead
+from pytest_batchgpu.plan.steps import LONG_CONTROL
 from pytest_batchgpu.stats import detectable_drop, mcnemar
-from pytest_batchgpu.steps import LONG_CONTROL
 from pytest_batchgpu.text import one_line
 
 FORMAT_VALIDITY = "Format validity"
@@ -81,7 +82,7 @@ def sampled_pairs(stage: StageEvidence, step: Step) -> list[Pair]:
         if pair and not (pair.after.numbers and pair.before.prompt_chars != pair.after.prompt_chars)
     }
     pairs = [pair for pair in latest.values() if not (pair.before.error or pair.after.error)]
-    return sorted(pairs, key=lambda pair: lot(pair.after.record_id))[:SAMPLE]
+    return sorted(pairs, key=lambda pair: sample_key(pair.after.record_id))[:SAMPLE]
 
 
 def answers_in(stage: StageEvidence, pairs: Sequence[Pair]) -> tuple[Answers, Answers]:
@@ -90,9 +91,9 @@ def answers_in(stage: StageEvidence, pairs: Sequence[Pair]) -> tuple[Answers, An
     return controls, Answers.of(stage, (pair.after for pair in pairs))
 
 
-def paired_ramp_steps(stage: StageEvidence) -> int:
+def paired_ramp_steps(stage: StageAhead) -> int:
     """Count the stage's ramp steps that have records which run earlier at a smaller batch size."""
-    earlier = [step for each in stage.run.plan[: stage.number - 1] for step in each.steps]
+    earlier = [step for each in stage.stages[: stage.number - 1] for step in each.steps]
     return sum(
         any(
             old.batch_size < new.batch_size and old.first < new.last and new.first < old.last
@@ -104,7 +105,8 @@ def paired_ramp_steps(stage: StageEvidence) -> int:
 
 def paired_tests(stage: StageEvidence) -> int:
     """Count the steps of the stage that the gate will pair."""
-    return paired_ramp_steps(stage) + sum(not kind.in_ramp for kind in stage.planned_kinds)
+    others = sum(not kind.in_ramp for kind in stage.planned_kinds)
+    return paired_ramp_steps(stage.ahead) + others
 
 
 def mcnemar_verdict(

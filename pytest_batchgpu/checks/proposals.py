@@ -10,8 +10,8 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import asked_stages
 from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.stats import percentile
-from pytest_batchgpu.steps import MAIN
 
 
 class Proposal(NamedTuple):

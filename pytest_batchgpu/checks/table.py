@@ -9,10 +9,10 @@ from dataclasses import replace
 from pytest_batchgpu import extensions
 from pytest_batchgpu.checks import gates
 from pytest_batchgpu.checks.definition import LAST, Gate
-from pytest_batchgpu.conditions import Condition
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import StageEvidence, planned_stages
+from pytest_batchgpu.plan.conditions import Condition
 from pytest_batchgpu.settings.schema import Settings
 
 
@@ -73,7 +73,7 @@ def unchecked_limits(run: Run, stages: Sequence[StageEvidence]) -> Iterator[tupl
             if gate.name in run.predates:
                 why = f"the run was saved before the {gate.name} gate existed."
                 yield key, condition._replace(otherwise=why)
-            elif not any(map(condition.holds, stages)):
+            elif not any(condition.holds(stage.ahead) for stage in stages):
                 yield key, condition
 
 

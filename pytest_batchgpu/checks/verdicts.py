@@ -9,7 +9,7 @@ from pytest_batchgpu import units
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.steps import MAIN
+from pytest_batchgpu.plan.steps import MAIN
 
 Show = Callable[[float | None], str]
 

@@ -1,6 +1,6 @@
 """batchgpu audit"""
 
-import argparse
+from pathlib import Path
 
 import msgspec
 
@@ -9,15 +9,23 @@ from pytest_batchgpu.audit.reconcile import audit
 from pytest_batchgpu.text import abbreviate
 
 
-def main(arguments: argparse.Namespace) -> int:
+def main(
+    *,
+    source: Path,
+    output: Path,
+    errors: Path | None,
+    id_field: str | None,
+    answer_field: str | None,
+    as_json: bool,
+) -> int:
     found = audit(
-        arguments.input,
-        arguments.output,
-        arguments.errors,
-        arguments.id_field,
-        arguments.answer_field,
+        source,
+        output,
+        errors,
+        id_field,
+        answer_field,
     )
-    if arguments.json:
+    if as_json:
         print(msgspec.json.encode(found).decode())
         return 0 if found.clean else 1
     if found.ignored:

@@ -1,7 +1,7 @@
 """batchgpu compare"""
 
-import argparse
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec import structs
 
@@ -24,9 +24,9 @@ from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.text import abbreviate, escape_controls
 
 
-def main(arguments: argparse.Namespace) -> int:
-    runs = [read_baseline(path) for path in (arguments.old, *arguments.newer)]
-    for assignment in arguments.set:
+def main(*, first: Path, newer: Sequence[Path], assignments: Sequence[str]) -> int:
+    runs = [read_baseline(path) for path in (first, *newer)]
+    for assignment in assignments:
         if not assignment.startswith("gates."):
             raise InputError(
                 f"compare takes only limits, such as gates.max_latency_rise, not {assignment}."
@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     uncompared: list[str] = []
     details: list[str] = []
     for old, new in pairs:
-        limits = override(Settings(limits=new.limits), arguments.set).limits
+        limits = override(Settings(limits=new.limits), assignments).limits
         alpha = limits.false_alarm_rate / tests
         of_texts = list(_judge_texts(old, new, limits, alpha))
         verdicts = [*_judge(old, new, limits, alpha), *of_texts]

@@ -1,6 +1,5 @@
 """batchgpu init"""
 
-import argparse
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,11 +36,10 @@ _JOB = """\
 # command = "python nightly.py --in {input} --out {output} --base-url {url}\""""
 
 
-def main(arguments: argparse.Namespace) -> int:
-    output: Path = arguments.output
-    run = read_run(arguments.folder) if arguments.folder else None
-    if run and (why := read_baseline(arguments.folder).unusable):
-        raise InputError(f"Cannot take limits from {arguments.folder}: it {why}. Use a whole run.")
+def main(*, folder: Path | None, output: Path) -> int:
+    run = read_run(folder) if folder else None
+    if folder and (why := read_baseline(folder).unusable):
+        raise InputError(f"Cannot take limits from {folder}: it {why}. Use a whole run.")
     through = run.through if run else _USUAL_STAGES
     command = f"pytest --gpu-stage={through} {shlex.quote(f'--gpu-config={output}')}"
     text = "\n\n".join([f"# Run with: {one_line(command, 1000)}", *_blocks(run, output.parent)])

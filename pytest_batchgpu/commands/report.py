@@ -1,6 +1,5 @@
 """batchgpu report"""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,27 +31,28 @@ _LIMITS = (
 )
 
 
-def main(arguments: argparse.Namespace) -> int:
+def main(*, folder: Path, assignments: Sequence[str]) -> int:
     """Judge a saved run again. Its evidence is not changed, so --set lasts for one call."""
-    run, session = read_run(arguments.folder), read_session(arguments.folder)
-    if not (arguments.folder / "baseline.json").exists():  # It may be committed, so never again.
-        write_baseline(arguments.folder, run, session)
-    _apply(run, arguments.set)
+    run, session = read_run(folder), read_session(folder)
+    # Never overwrite baseline.json: the user may have committed it.
+    if not (folder / "baseline.json").exists():
+        write_baseline(folder, run, session)
+    _apply(run, assignments)
     for name in sorted(run.settings.extensions.keys() & run.outside_tests.keys()):
         if name not in installed_gates(run.settings):
             run.notes.append(f"The gate {name} is not installed here, so its saved verdicts stand.")
-    report = build_report(run, session, judge_again(run, session, arguments.folder), arguments.set)
+    report = build_report(run, session, judge_again(run, session, folder), assignments)
     try:
-        write_reports(arguments.folder, run, report)
+        write_reports(folder, run, report)
     except SaveError as error:  # The earlier reports must not stand beside a new verdict.
         run.failure = str(error)
-        withdraw_reports(arguments.folder, build_report(run, session, report.verdicts))
+        withdraw_reports(folder, build_report(run, session, report.verdicts))
         raise
     for verdict in report.verdicts:
         if verdict.failed or verdict.name == checks.window.name:
             print(f"{verdict.verdict.upper()} {verdict.label}")
             print(verdict.message, end="\n\n")
-    print(*summary_lines(report, arguments.folder), verdict_line(report), sep="\n")
+    print(*summary_lines(report, folder), verdict_line(report), sep="\n")
     return 0 if report.is_acceptable(run.settings, in_ci=in_ci()) else 1
 
 

@@ -1,23 +1,23 @@
 """batchgpu status"""
 
-import argparse
 import contextlib
+from pathlib import Path
 
 import msgspec
 
-from pytest_batchgpu.batch.layout import Layout
-from pytest_batchgpu.batch.results import decode_result
-from pytest_batchgpu.batch.status import Status
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.night.layout import Layout
+from pytest_batchgpu.night.results import decode_result
+from pytest_batchgpu.night.status import Status
 from pytest_batchgpu.routes.exchange import Request
 from pytest_batchgpu.routes.reader import decode_saved
 from pytest_batchgpu.text import escape_controls
 
 
-def main(arguments: argparse.Namespace) -> int:
-    layout = Layout(arguments.output, arguments.state)
+def main(*, output: Path, state: Path | None, as_json: bool) -> int:
+    layout = Layout(output, state)
     status = Status.read(layout.beside("status")) or _from_the_journal(layout)
-    if arguments.json:
+    if as_json:
         warnings = {"warnings": list(status.warnings().values())}
         print(msgspec.json.encode(msgspec.to_builtins(status) | warnings).decode())
         return 0

@@ -1,9 +1,8 @@
 """batchgpu tune"""
 
-import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -11,10 +10,10 @@ import msgspec
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.atomic import write_atomically
-from pytest_batchgpu.process.signals import sigterm_as_interrupt
+from pytest_batchgpu.machine.nvml import Nvml
+from pytest_batchgpu.machine.signals import sigterm_as_interrupt
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.settings.writing import as_toml
-from pytest_batchgpu.telemetry.nvml import Nvml
 from pytest_batchgpu.text import escape_controls
 from pytest_batchgpu.tune.reports import render_markdown, terminal_lines, write_html
 from pytest_batchgpu.tune.result import Result
@@ -25,11 +24,10 @@ from pytest_batchgpu.tune.setup import Setup
 _LOCK, _RESULT, _BEST = ".batchgpu.lock", "tune.json", "best.toml"
 
 
-def main(arguments: argparse.Namespace) -> int:
-    out: Path = arguments.out
-    if arguments.config and arguments.config.resolve().parent == out.resolve():
+def main(*, config: Path | None, out: Path, assignments: Sequence[str]) -> int:
+    if config and config.resolve().parent == out.resolve():
         raise InputError(f"A search would overwrite the settings in {out}. Pass another --out.")
-    settings = load_settings(arguments.config, {}, arguments.set, search_from=Path.cwd())
+    settings = load_settings(config, {}, assignments, search_from=Path.cwd())
     setup = Setup(settings, Nvml().info)
 
     def save(result: Result) -> None:

@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Iterator
 
-from pytest_batchgpu.crash.bench import Bench
 from pytest_batchgpu.crash.operations import kills_in, vaguer
 from pytest_batchgpu.crash.schedule import KINDS, PROBE, SIGNALS, Schedule, Stop, parse_schedule
+from pytest_batchgpu.crash.trial_cache import TrialCache
 from pytest_batchgpu.evidence.trials import Gaps
 
 FULL_SEARCH = 10
@@ -16,10 +16,10 @@ MAX_SHRINK_TRIALS = 12
 
 
 class Campaign:
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._evidence = bench, bench.evidence
-        self._job, self._seed = bench.job.settings.job, bench.job.settings.seed
-        self._records, self._replayed = len(bench.job.records), bench.job.proxy is not None
+    def __init__(self, trials: TrialCache) -> None:
+        self._trials, self._evidence = trials, trials.evidence
+        self._job, self._seed = trials.job.settings.job, trials.job.settings.seed
+        self._records, self._replayed = len(trials.job.records), trials.job.proxy is not None
         self._torn = self._job.torn_line or self._evidence.builtin_job
         usual = SCHEDULES_OF_THE_BUILTIN_JOB if self._evidence.builtin_job else DEFAULT_SCHEDULES
         # Without replay, every schedule costs GPU time.
@@ -31,14 +31,14 @@ class Campaign:
         self._late_kill = Stop("kill", "after", max(1, min(nth, self._records - 1)), self._torn)
 
     def run(self) -> None:
-        bench = self._bench
+        trials = self._trials
         if self._job.schedule:
             schedule = parse_schedule(self._job.schedule)
-            if not bench.fails((self._late_kill,) if schedule == PROBE else schedule):
-                bench.probe(self._has_time)
+            if not trials.fails((self._late_kill,) if schedule == PROBE else schedule):
+                trials.probe(self._has_time)
             return
         first = (self._late_kill,)
-        broken = bench.fails(first)
+        broken = trials.fails(first)
         self._deadline = time.monotonic() + self._job.time_budget
         is_full = self._replayed and self._count >= FULL_SEARCH and not broken
         if (broken or self._replayed) and self._fails_with_no_stop(follow=is_full):
@@ -46,10 +46,10 @@ class Campaign:
         if broken:
             self._shrink(first)
             return
-        bench.probe(self._has_time)
-        if is_full and not bench.has_failed:
+        trials.probe(self._has_time)
+        if is_full and not trials.has_failed:
             self._kill_between_file_operations()
-        if not bench.has_failed and (failing := self._first_to_fail()):
+        if not trials.has_failed and (failing := self._first_to_fail()):
             self._shrink(failing)
 
     def _has_time(self) -> bool:
@@ -57,25 +57,29 @@ class Campaign:
         return not self._evidence.out_of_time
 
     def _fails_with_no_stop(self, *, follow: bool) -> bool:
-        bench = self._bench
-        fails = bench.fails((), follow=follow)
-        if follow and bench.exact and (bench.result(())[0].failure or not bench.result(())[1].gaps):
-            bench.exact = False  # It may not bear tracing, or have a container do its work.
-            bench.forget(())
-            return bench.fails((), follow=True)
+        trials = self._trials
+        fails = trials.fails((), follow=follow)
+        if (
+            follow
+            and trials.exact
+            and (trials.result(())[0].failure or not trials.result(())[1].gaps)
+        ):
+            trials.exact = False  # It may not bear tracing, or have a container do its work.
+            trials.forget(())
+            return trials.fails((), follow=True)
         return fails
 
     def _kill_between_file_operations(self) -> None:
         """First those of a fresh start, and then those that only a resumed job makes."""
-        bench = self._bench
-        self._evidence.gaps = gaps = Gaps(exact=bench.exact)
-        fresh = kills_in(bench.result(())[1].gaps)
+        trials = self._trials
+        self._evidence.gaps = gaps = Gaps(exact=trials.exact)
+        fresh = kills_in(trials.result(())[1].gaps)
         self._kill_at(fresh, (), gaps)
         resume = (self._late_kill._replace(n=max(1, self._late_kill.n - 1)),)
-        if bench.has_failed or not self._has_time() or bench.fails(resume, follow=True):
+        if trials.has_failed or not self._has_time() or trials.fails(resume, follow=True):
             return
         known = {stop.between for stop in fresh}
-        new = [s for s in kills_in(bench.result(resume)[1].gaps) if s.between not in known]
+        new = [s for s in kills_in(trials.result(resume)[1].gaps) if s.between not in known]
         self._kill_at([stop for stop in new if stop.between[0] != "start"], resume, gaps)
 
     def _kill_at(self, kills: list[Stop], before: Schedule, gaps: Gaps) -> None:
@@ -86,9 +90,9 @@ class Campaign:
             for schedule in ((*before, kill), (*before, vaguer(kill))):
                 if not self._has_time():
                     return
-                if len(self._bench.result(schedule)[0].stops) == len(schedule):
+                if len(self._trials.result(schedule)[0].stops) == len(schedule):
                     gaps.hit += 1
-                    was_unsafe, is_unsafe = is_unsafe, self._bench.fails(schedule)
+                    was_unsafe, is_unsafe = is_unsafe, self._trials.fails(schedule)
                     if was_unsafe and not is_unsafe:
                         return
                     break
@@ -97,7 +101,7 @@ class Campaign:
         for schedule in self._schedules():
             if not self._has_time():
                 break
-            if self._bench.fails(schedule):
+            if self._trials.fails(schedule):
                 return schedule
         return None
 
@@ -135,6 +139,6 @@ class Campaign:
 
         def fails(schedule: Schedule) -> bool:
             may_run = time.monotonic() < deadline and len(self._evidence.trials) < most
-            return (may_run or schedule in self._bench) and self._bench.fails(schedule)
+            return (may_run or schedule in self._trials) and self._trials.fails(schedule)
 
         shrink(failing, fails, self._seed)

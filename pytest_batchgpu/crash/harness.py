@@ -11,22 +11,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_batchgpu.batch.sources import write_batch_input
+import msgspec
+
 from pytest_batchgpu.crash.calls import Calls
 from pytest_batchgpu.crash.output import users_reader
 from pytest_batchgpu.crash.schedule import SIGNALS, Schedule, parse_schedule
 from pytest_batchgpu.crash.timing import timing_of
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.trials import Resume, Timing, Trial
-from pytest_batchgpu.process.command import fill_command
-from pytest_batchgpu.process.open_files import allow_connections
-from pytest_batchgpu.process.workspace import Workspace
+from pytest_batchgpu.machine.command import fill_command
+from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.machine.sampler import Sampler
+from pytest_batchgpu.machine.workspace import Workspace
 from pytest_batchgpu.rig.loop import Loop
 from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.requests import prompt_length
+from pytest_batchgpu.routes.table import route_of, without_url
 from pytest_batchgpu.settings.schema import Command, Job, Settings
 from pytest_batchgpu.settings.secrets import Redactor
-from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.workload.export import export_rows
 from pytest_batchgpu.workload.prompts import identity_of
 from pytest_batchgpu.workload.record import Record
@@ -34,7 +37,7 @@ from pytest_batchgpu.workload.workload import Workload
 
 if TYPE_CHECKING:
     from pytest_batchgpu.crash.subject import JobUnderTest
-    from pytest_batchgpu.crash.trial import How, TrialRun
+    from pytest_batchgpu.crash.trial import TrialOptions, TrialRun
 
 BUILTIN_JOB = [
     sys.executable, "-P", "-m", "pytest_batchgpu", "run", "--input={input}", "--output={output}",
@@ -84,18 +87,18 @@ class CrashHarness:
         on_trial: Callable[[int], None] = lambda _done: None,
     ) -> Resume:
         """Put ``settings.job`` through its crash schedules on ``records``, and report."""
-        from pytest_batchgpu.crash.bench import Bench
         from pytest_batchgpu.crash.campaign import Campaign
+        from pytest_batchgpu.crash.trial_cache import TrialCache
         from pytest_batchgpu.crash.work import work_of
 
         with self._set_up(settings, workload, records, batch_size) as job:
-            bench = Bench(job, workload, self._run, on_trial)
-            Campaign(bench).run()
-        evidence, calls = bench.evidence, job.proxy.calls if job.proxy else None
+            trials = TrialCache(job, workload, self._run, on_trial)
+            Campaign(trials).run()
+        evidence, calls = trials.evidence, job.proxy.calls if job.proxy else None
         evidence.untraced_calls = len(calls.untraced) if calls else 0
-        if bench.live.saved and not evidence.builtin_job:
+        if trials.live.saved and not evidence.builtin_job:
             field, redact = settings.job.answer_field, Redactor(settings)
-            evidence.work = work_of(bench.live.saved, job.records, workload, calls, field, redact)
+            evidence.work = work_of(trials.live.saved, job.records, workload, calls, field, redact)
         return evidence
 
     def time(
@@ -107,16 +110,18 @@ class CrashHarness:
         budget_s: float,
     ) -> Timing:
         """Run ``settings.job`` on records of ``settings.dataset``, with no stop."""
-        from pytest_batchgpu.crash.trial import How
+        from pytest_batchgpu.crash.trial import TrialOptions
 
         with self._set_up(settings, workload, records, batch_size) as subject:
             if subject.proxy:
                 self._rig.warm(settings).reset_cache()
-            trial, run = self._run(subject, (), How(live=True, budget_s=budget_s))
+            trial, run = self._run(subject, (), TrialOptions(live=True, budget_s=budget_s))
         lengths = {each.id: prompt_length(workload.request(each)) for each in records}
         return timing_of(trial, run.progress, lengths, batch_size)
 
-    def _run(self, job: JobUnderTest, schedule: Schedule, how: How) -> tuple[Trial, TrialRun]:
+    def _run(
+        self, job: JobUnderTest, schedule: Schedule, how: TrialOptions
+    ) -> tuple[Trial, TrialRun]:
         from pytest_batchgpu.crash.trial import TrialRun
 
         run = TrialRun(job, schedule, how)
@@ -171,7 +176,9 @@ class CrashHarness:
             )
             chosen = list(unique.values())
             source = Path(folder, "input.jsonl")
-            write_batch_input(source, ((each.id, workload.request(each)) for each in chosen), model)
+            _write_batch_input(
+                source, ((each.id, workload.request(each)) for each in chosen), model
+            )
             rows = export_rows(chosen, settings, Path(folder)) if own_prompts else None
             yield JobUnderTest(
                 command, source, rows, chosen, model, batch_size, spawn, settings, proxy
@@ -180,3 +187,11 @@ class CrashHarness:
 
 def _takes(placeholder: str, command: Command) -> bool:
     return f"{{{placeholder}}}" in str(command)
+
+
+def _write_batch_input(path: Path, requests: Iterable[tuple[str, Body]], model: str) -> None:
+    with path.open("wb") as file:
+        for id_, body in requests:
+            line = {"custom_id": id_, "method": "POST", "url": route_of(body).path}
+            request = {"model": model, **without_url(body)}
+            file.write(msgspec.json.encode(line | {"body": request}) + b"\n")

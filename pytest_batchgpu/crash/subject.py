@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_batchgpu.crash import eyes
+from pytest_batchgpu.crash import file_tracing
 from pytest_batchgpu.crash.operations import Follower
 from pytest_batchgpu.crash.proxy import Proxy
-from pytest_batchgpu.process.child import Child, SpawnOptions
-from pytest_batchgpu.process.command import fill_command
+from pytest_batchgpu.machine.child import Child, SpawnOptions
+from pytest_batchgpu.machine.command import fill_command
 from pytest_batchgpu.settings.schema import Command, Settings
 from pytest_batchgpu.workload.record import Record
 
@@ -66,7 +66,9 @@ class Start:
         self._channel, theirs = socket.socketpair()
         with theirs:
             if follower and follower.exact:
-                self.child = Child(eyes.traced(command, folder), job.spawn, stdin=theirs.fileno())
+                self.child = Child(
+                    file_tracing.traced(command, folder), job.spawn, stdin=theirs.fileno()
+                )
             else:
                 self.child = Child(command, job.spawn)
         self._following = follower and asyncio.create_task(self._follow(follower, folder, on_due))
@@ -81,8 +83,8 @@ class Start:
 
     async def _follow(self, follower: Follower, folder: Path, on_due: Callable[[], None]) -> None:
         if follower.exact:
-            await eyes.trace(self._channel, follower.is_due_at)
+            await file_tracing.trace(self._channel, follower.is_due_at)
         else:
-            await eyes.watch(folder, follower.is_due_at)
+            await file_tracing.watch(folder, follower.is_due_at)
             self.child.send(signal.SIGSTOP)
         on_due()

@@ -20,7 +20,7 @@ from pytest_batchgpu.crash.schedule import SIGNALS, Schedule, Stop, format_sched
 from pytest_batchgpu.crash.subject import OUTPUT, JobUnderTest, Start
 from pytest_batchgpu.evidence.trials import Ids, StopEvidence, Trial
 from pytest_batchgpu.files.row import Row
-from pytest_batchgpu.process.child import Child
+from pytest_batchgpu.machine.child import Child
 from pytest_batchgpu.routes.exchange import Reply
 
 OUTAGE_S = 1.0
@@ -31,7 +31,7 @@ _MANY_REFUSALS, _STUCK_S = 10, 15.0
 
 
 @dataclass(frozen=True)
-class How:
+class TrialOptions:
     live: bool
     exact: bool | None = None
     """Whether its file operations are traced, or only watched. With None they are not followed."""
@@ -42,7 +42,7 @@ class How:
 
 
 class TrialRun:
-    def __init__(self, job: JobUnderTest, schedule: Schedule, how: How) -> None:
+    def __init__(self, job: JobUnderTest, schedule: Schedule, how: TrialOptions) -> None:
         self.progress = Progress(len(job.records))
         self.saved: dict[str, Row] = {}
         """The rows that hold an answer in the end."""

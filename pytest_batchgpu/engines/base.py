@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_batchgpu.engines.protocol import Completion, EngineInfo, TokenScore
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
-from pytest_batchgpu.process.child import SpawnOptions
+from pytest_batchgpu.machine.child import SpawnOptions
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, failure_reply
 from pytest_batchgpu.routes.table import request_for

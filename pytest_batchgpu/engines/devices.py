@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from pytest_batchgpu.engines.locality import uses_local_gpus
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.machine.nvml import Gpu
 from pytest_batchgpu.settings.engine_names import DEFAULT_ENGINE
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.nvml import Gpu
 
 _PARALLEL_SIZES = (
     "tensor_parallel_size",

@@ -9,8 +9,8 @@ import sys
 from pytest_batchgpu.engines.locality import uses_local_gpus
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.machine.nvml import GpuInfo
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.nvml import GpuInfo
 
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 """For each major version of CUDA."""

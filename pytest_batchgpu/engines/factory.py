@@ -8,7 +8,7 @@ from msgspec import structs
 from pytest_batchgpu.engines.base import Engine, EngineSetup
 from pytest_batchgpu.engines.outside import build_outside
 from pytest_batchgpu.engines.table import ENGINES, engine_kind
-from pytest_batchgpu.process.child import SpawnOptions
+from pytest_batchgpu.machine.child import SpawnOptions
 from pytest_batchgpu.settings.engine_names import DEFAULT_ENGINE, SERVER_ENGINE
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor

@@ -20,7 +20,7 @@ from pytest_batchgpu.engines.http.responses import whole_reply
 from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Gauges
-from pytest_batchgpu.process.child import GRACE_S, Child
+from pytest_batchgpu.machine.child import GRACE_S, Child
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, failure_reply
 from pytest_batchgpu.routes.table import for_route, route_at

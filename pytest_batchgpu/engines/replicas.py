@@ -15,9 +15,9 @@ from pytest_batchgpu.engines.pool import Pool
 from pytest_batchgpu.engines.ray.cluster import Cluster
 from pytest_batchgpu.engines.ray.engine import RayEngine
 from pytest_batchgpu.evidence.samples import Replica
-from pytest_batchgpu.process.child import SpawnOptions
+from pytest_batchgpu.machine.child import SpawnOptions
+from pytest_batchgpu.machine.nvml import GpuInfo
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.nvml import GpuInfo
 
 
 def build_engine(settings: Settings, spawn: SpawnOptions, machine: GpuInfo) -> Engine:

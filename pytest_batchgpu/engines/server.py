@@ -9,8 +9,8 @@ from pytest_batchgpu.engines.http.endpoint import Endpoint
 from pytest_batchgpu.engines.openai import OpenAIEngine
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import EngineError
-from pytest_batchgpu.process.child import GRACE_S, Child
-from pytest_batchgpu.process.command import fill_command
+from pytest_batchgpu.machine.child import GRACE_S, Child
+from pytest_batchgpu.machine.command import fill_command
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.settings.secrets import api_key
 

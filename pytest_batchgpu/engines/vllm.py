@@ -13,7 +13,7 @@ from pytest_batchgpu.engines.devices import named_arguments
 from pytest_batchgpu.engines.offline import OfflineEngine
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.engines.server import ServerEngine
-from pytest_batchgpu.process.child import Child
+from pytest_batchgpu.machine.child import Child
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import api_key
 

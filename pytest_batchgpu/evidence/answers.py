@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage
-from pytest_batchgpu.evidence.margins import SAMPLE, lot
+from pytest_batchgpu.evidence.margins import SAMPLE, sample_key
 from pytest_batchgpu.evidence.probe import KEPT_CHARS, Probe
 from pytest_batchgpu.evidence.records import read_json_lines
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Transcript
-from pytest_batchgpu.steps import MAIN
+from pytest_batchgpu.plan.steps import MAIN
 
 
 class TextPair(NamedTuple):
@@ -68,12 +68,14 @@ class Answers:
         file = Path(run.name) / "records.jsonl"
         lines = read_json_lines(file, Transcript) if file.is_file() else ()
         wanted = (t for t in lines if (t.stage, t.step, t.error) == (stage.stage, MAIN.name, None))
-        return cls.of_transcripts(heapq.nsmallest(SAMPLE, wanted, key=lambda line: lot(line.id)))
+        return cls.of_transcripts(
+            heapq.nsmallest(SAMPLE, wanted, key=lambda line: sample_key(line.id))
+        )
 
     def shared_with(self, other: "Answers") -> list[str]:
         """Return a sample of the records that both have. It is the same sample every time."""
         shared = (id_ for id_ in self.outcomes if id_ in other.outcomes)
-        return heapq.nsmallest(SAMPLE, shared, key=lot)
+        return heapq.nsmallest(SAMPLE, shared, key=sample_key)
 
     def beside(self, control: "Answers") -> list[TextPair]:
         """Return the texts of the shared records, each with its control's."""

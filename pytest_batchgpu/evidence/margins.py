@@ -31,6 +31,6 @@ class Scored(Struct, kw_only=True, omit_defaults=True):
         return cls(id=id_, mean=round(mean, 6), worst=round(max(margins), 4), excerpt=excerpt)
 
 
-def lot(record_id: str) -> int:
+def sample_key(record_id: str) -> int:
     """Return a record's place in the random order by which a step's answers are sampled."""
     return zlib.crc32(record_id.encode(errors="replace")) * 2654435761 % 2**32

@@ -13,7 +13,7 @@ from pytest_batchgpu.evidence.samples import Replica
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.trials import Resume, Timing
 from pytest_batchgpu.evidence.tuning import Tuning
-from pytest_batchgpu.plan import Plan
+from pytest_batchgpu.plan.stages import Plan
 from pytest_batchgpu.settings.schema import Settings
 
 FORMAT = 1

@@ -8,9 +8,10 @@ from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.records import read_transcripts
 from pytest_batchgpu.evidence.run import Run, Stage
 from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
-from pytest_batchgpu.plan import PlannedStage
+from pytest_batchgpu.plan.conditions import StageAhead
+from pytest_batchgpu.plan.stages import PlannedStage
+from pytest_batchgpu.plan.steps import MAIN, SOAK, STEPS, StepKind
 from pytest_batchgpu.settings.schema import Limits
-from pytest_batchgpu.steps import MAIN, SOAK, STEPS, StepKind
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class StageEvidence:
     """The run's folder, where the texts are."""
     gate: str | None = None
     """The gate that is judging it. ``steps`` leaves out those that opt out of this gate."""
+
+    @property
+    def ahead(self) -> StageAhead:
+        return StageAhead(self.run.settings, self.run.plan, self.number, self.run.through)
 
     @property
     def plan(self) -> PlannedStage:
@@ -40,7 +45,7 @@ class StageEvidence:
 
     @property
     def sets_the_forecast(self) -> bool:
-        return self.number == forecast_stage(self.run).number
+        return self.number == self.ahead.forecast_number
 
     @property
     def planned_kinds(self) -> list[StepKind]:
@@ -49,7 +54,7 @@ class StageEvidence:
         return [
             kind
             for kind in STEPS.values()
-            if (kind.name in ramp if kind.in_ramp else kind.when.holds(self))
+            if (kind.name in ramp if kind.in_ramp else kind.when.holds(self.ahead))
             and self.gate not in kind.opts_out
         ]
 
@@ -66,7 +71,7 @@ class StageEvidence:
     @property
     def pace_step(self) -> Step:
         """The step that is most like the night: the soak, or else the main one."""
-        return self.step(SOAK.name) if SOAK.when.holds(self) else self.main
+        return self.step(SOAK.name) if SOAK.when.holds(self.ahead) else self.main
 
     @property
     def ramp(self) -> list[Step]:
@@ -118,6 +123,4 @@ def asked_stages(run: Run) -> list[StageEvidence]:
 
 
 def forecast_stage(run: Run) -> StageEvidence:
-    """Return the stage that a forecast is made from: the last rehearsal, or else the last stage."""
-    rehearsals = [stage.number for stage in run.plan[: run.through] if stage.rehearse]
-    return StageEvidence(run, max(rehearsals, default=run.through))
+    return StageEvidence(run, StageEvidence(run, 1).ahead.forecast_number)

@@ -7,7 +7,7 @@ from msgspec import Struct, field, structs
 from pytest_batchgpu.evidence.load import EngineLoad
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.samples import Usage
-from pytest_batchgpu.steps import STEPS, StepKind
+from pytest_batchgpu.plan.steps import STEPS, StepKind
 
 
 class Outcome(Struct, kw_only=True, gc=False):

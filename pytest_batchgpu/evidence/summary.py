@@ -5,8 +5,8 @@ import math
 from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage, TrendPoint
 from pytest_batchgpu.evidence.run import FORMAT, Run
 from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.stats import finite, percentile, percentile_floor
-from pytest_batchgpu.steps import MAIN
 
 _TREND = 30
 

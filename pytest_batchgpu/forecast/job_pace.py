@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_batchgpu.analysis.pace import MeasuredPace
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.trials import Timing
-from pytest_batchgpu.forecast.pace import MeasuredPace
 
 _SLOWER_WHEN_TIMED = 1.05
 _SLOWER_IN_A_TRIAL = 1.2

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from pytest_batchgpu.analysis import timeline
+from pytest_batchgpu.analysis.pace import Floats, measure_pace
 from pytest_batchgpu.errors import NoEvidence
-from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.forecast import Cost, Forecast
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.forecast.job_pace import job_slowdown
-from pytest_batchgpu.forecast.pace import Floats, measure_pace
 from pytest_batchgpu.forecast.simulation import JobModel, simulate
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.window import Night

@@ -4,9 +4,9 @@ import itertools
 
 from msgspec import structs
 
+from pytest_batchgpu.analysis.pace import measure_pace
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.steps import Step
-from pytest_batchgpu.forecast.pace import measure_pace
 
 _WELL_ENOUGH = 0.0125
 """The relative standard error of the pace."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pytest_batchgpu.forecast.pace import Floats, MeasuredPace
+from pytest_batchgpu.analysis.pace import Floats, MeasuredPace
 
 NIGHTS = 4000
 _MAX_INTERRUPTIONS = 3000

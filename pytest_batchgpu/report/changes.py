@@ -5,15 +5,15 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_batchgpu.analysis.texts import Comparison
 from pytest_batchgpu.checks.pairs import answers_in, pair_up, sampled_pairs
-from pytest_batchgpu.checks.texts import Comparison
 from pytest_batchgpu.errors import InputError, NoEvidence
 from pytest_batchgpu.evidence.records import Key, read_transcripts
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.summary import summary_of
-from pytest_batchgpu.steps import MAIN
+from pytest_batchgpu.plan.steps import MAIN
 
 MAX_SHOWN = 400
 _MOST_CHANGED = 12

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, field, structs
 
+from pytest_batchgpu.analysis import timeline
+from pytest_batchgpu.analysis.capacity import Capacity, LimitedBy, capacity_in
 from pytest_batchgpu.checks.breakdown import Kind, worth_showing
-from pytest_batchgpu.checks.capacity import Capacity, LimitedBy, capacity_in
 from pytest_batchgpu.checks.conclusion import Conclusion, conclude
 from pytest_batchgpu.checks.gates.reuse import MODES, StudyMode, mode_of
 from pytest_batchgpu.checks.gates.window import forecast_of
@@ -14,7 +15,6 @@ from pytest_batchgpu.checks.pairs import pair_up
 from pytest_batchgpu.checks.shares import interval
 from pytest_batchgpu.checks.table import rank_of
 from pytest_batchgpu.errors import NoEvidence
-from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.forecast import Forecast
 from pytest_batchgpu.evidence.run import FORMAT, Run
@@ -24,8 +24,8 @@ from pytest_batchgpu.evidence.stage import StageEvidence, forecast_stage
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.trials import Resume
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.stats import percentile
-from pytest_batchgpu.steps import MAIN
 
 _STILL_GROWING = 1.1
 """A larger batch has to be this much faster to count as a gain."""

@@ -6,8 +6,8 @@ from pytest_batchgpu import checks, units
 from pytest_batchgpu.checks.gates.reuse import StudyMode
 from pytest_batchgpu.evidence.forecast import Forecast
 from pytest_batchgpu.evidence.verdict import label
+from pytest_batchgpu.plan.steps import STEPS
 from pytest_batchgpu.report.document import Report, StepFigures
-from pytest_batchgpu.steps import STEPS
 from pytest_batchgpu.text import one_line
 
 Table = list[list[str]]

@@ -11,8 +11,8 @@ from pytest_batchgpu.engines.factory import with_an_engine
 from pytest_batchgpu.engines.locality import uses_this_machine
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.machine.nvml import GpuInfo
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.nvml import GpuInfo
 
 _MODELS = [
     (22 * 2**30, "Qwen/Qwen2.5-7B-Instruct"),

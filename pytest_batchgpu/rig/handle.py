@@ -13,14 +13,14 @@ from pytest_batchgpu.engines.protocol import Completion, EngineInfo, TokenScore
 from pytest_batchgpu.engines.timeouts import reset_in_time, score_in_time, start_in_time
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
-from pytest_batchgpu.process.open_files import allow_connections
+from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.machine.sampler import Sampler
 from pytest_batchgpu.rig.feeder import Feeder, LoadPattern, Observed, Sent
 from pytest_batchgpu.rig.loop import HEARTBEAT_S, Loop
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.table import CHAT, route_of
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.workload.prompts import Prompter, with_fields
 from pytest_batchgpu.workload.record import Record
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pytest_batchgpu import units
 from pytest_batchgpu.errors import EngineError, OutOfTime
-from pytest_batchgpu.telemetry.sampler import Sampler
+from pytest_batchgpu.machine.sampler import Sampler
 
 
 class Watchdog:

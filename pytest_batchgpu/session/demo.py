@@ -3,8 +3,8 @@
 from msgspec import structs
 
 from pytest_batchgpu.ci import in_ci
+from pytest_batchgpu.machine.nvml import GpuInfo
 from pytest_batchgpu.settings.schema import Job, Settings, StageSettings
-from pytest_batchgpu.telemetry.nvml import GpuInfo
 
 DEMO = Settings(
     engine="transformers",

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from pytest_batchgpu.crash.harness import CrashHarness
 from pytest_batchgpu.engines.devices import planned_devices
-from pytest_batchgpu.process.signals import sigterm_as_interrupt
-from pytest_batchgpu.process.workspace import Workspace
+from pytest_batchgpu.machine.host import Host
+from pytest_batchgpu.machine.nvml import Nvml
+from pytest_batchgpu.machine.sampler import Sampler
+from pytest_batchgpu.machine.selection import GpuSelection
+from pytest_batchgpu.machine.signals import sigterm_as_interrupt
+from pytest_batchgpu.machine.workspace import Workspace
 from pytest_batchgpu.rig.loop import Loop
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.rig.watchdog import Watchdog
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.host import Host
-from pytest_batchgpu.telemetry.nvml import Nvml
-from pytest_batchgpu.telemetry.sampler import Sampler
-from pytest_batchgpu.telemetry.selection import GpuSelection
 
 
 class Services(NamedTuple):

@@ -18,7 +18,7 @@ from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.tuning import Tuning
 from pytest_batchgpu.evidence.writer import HOME, RunWriter
-from pytest_batchgpu.plan import check_stage_exists
+from pytest_batchgpu.plan.planner import check_stage_exists
 from pytest_batchgpu.report.document import Report, build_report
 from pytest_batchgpu.report.files import (
     withdraw_reports,
@@ -38,6 +38,7 @@ from pytest_batchgpu.stages.extensions import gates_left_off
 from pytest_batchgpu.stages.prepare import prepare
 from pytest_batchgpu.stages.recorder import Recorder
 from pytest_batchgpu.text import escape_controls
+from pytest_batchgpu.tune.sweep import sweep
 from pytest_batchgpu.workload.models import with_one_of
 
 NAME = "batchgpu-run"
@@ -172,8 +173,14 @@ class StagedRun:
             crash_harness,
             recorder,
             meter,
+            self._sweep if self.run.tuning else None,
         )
         self._open = writer, collector
+
+    def _sweep(self, engine: EngineHandle) -> None:
+        assert self.run.tuning
+        self._state.meter.show("trying batch sizes", 0, None, "")
+        sweep(self.run, self.run.tuning, engine, self._workload)
 
     def _save_progress(self, writer: RunWriter) -> None:
         writer.save()

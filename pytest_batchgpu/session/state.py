@@ -11,6 +11,7 @@ import pytest
 from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.engines.factory import with_an_engine
 from pytest_batchgpu.errors import BatchGpuError
+from pytest_batchgpu.machine.nvml import Nvml
 from pytest_batchgpu.report.progress import ProgressMeter
 from pytest_batchgpu.session.demo import DEMO, falls_back_to_demo
 from pytest_batchgpu.session.services import Services, open_services
@@ -19,7 +20,6 @@ from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.settings.validate import validate
 from pytest_batchgpu.stages.extensions import check_extensions
-from pytest_batchgpu.telemetry.nvml import Nvml
 from pytest_batchgpu.text import escape_controls
 
 _KEY: pytest.StashKey["State"] = pytest.StashKey()

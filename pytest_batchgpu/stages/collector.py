@@ -14,6 +14,8 @@ from pytest_batchgpu.crash.harness import CrashHarness
 from pytest_batchgpu.errors import Dropped, EngineError, InputError, OutOfTime, explain
 from pytest_batchgpu.evidence.run import Run, Stage
 from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.machine.sampler import Sampler
+from pytest_batchgpu.plan.steps import MAIN, StepKind
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.settings.schema import Settings
@@ -24,9 +26,6 @@ from pytest_batchgpu.stages.probing import make_probe, score_the_baselines_probe
 from pytest_batchgpu.stages.prompt_sizing import find_a_cut_prompt
 from pytest_batchgpu.stages.recorder import Meter, Recorder
 from pytest_batchgpu.stages.scoring import StageScorer, can_score, naming_the_scoring
-from pytest_batchgpu.stages.sweep import sweep
-from pytest_batchgpu.steps import MAIN, StepKind
-from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import refuse_unless_served
 from pytest_batchgpu.workload.workload import Workload, models_named
@@ -47,6 +46,8 @@ class StageCollector:
     crash_harness: CrashHarness
     recorder: Recorder
     meter: Meter
+    before_the_stages: Callable[[EngineHandle], None] | None = None
+    """It gets the warm engine, and may change the plan. The tuner tries batch sizes here."""
     _warmed: EngineHandle | None = field(default=None, init=False)
 
     def collect(
@@ -59,9 +60,8 @@ class StageCollector:
             if self._warmed:  # The fixture would start a new one, and hide that this one died.
                 self._warmed.check()
             warm = self._warm_up(engine())
-            if (tuning := self.run.tuning) and not tuning.paces:
-                self.meter.show("trying batch sizes", 0, None, "")
-                sweep(self.run, tuning, warm, self.workload)
+            if self.before_the_stages and len(self.run.stages) == 1:
+                self.before_the_stages(warm)
             self._run_stage(StageEvidence(self.run, number, self.folder), selected, warm)
             saved.failure = None
         except (Dropped, EngineError, OutOfTime, InputError) as error:

@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pytest_batchgpu.checks.capacity import needs_a_probe
+from pytest_batchgpu.analysis.capacity import needs_a_probe
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.machine.sampler import Sampler
+from pytest_batchgpu.plan.steps import StepKind
 from pytest_batchgpu.rig.feeder import LoadPattern
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.stages.cap_probe import probe_for_a_cap
 from pytest_batchgpu.stages.recorder import Recorder, Task
-from pytest_batchgpu.steps import StepKind
-from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload
 

@@ -16,9 +16,9 @@ from msgspec import structs
 from pytest_batchgpu.engines.locality import uses_local_gpus, uses_this_machine
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.run import Run
+from pytest_batchgpu.machine.nvml import GpuInfo
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.nvml import GpuInfo
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload, digest

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from pytest_batchgpu.evidence.margins import SAMPLE, lot
+from pytest_batchgpu.evidence.margins import SAMPLE, sample_key
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.routes.answer import Tokens
 
@@ -31,7 +31,9 @@ class KeptTokens:
             tokens, prompt=array("i", tokens.prompt), output=array("i", tokens.output)
         )
         heap = self._heaps[outcome.step]
-        heapq.heappush(heap, Kept((outcome.padded, -lot(outcome.id)), outcome, compact, greedy))
+        heapq.heappush(
+            heap, Kept((outcome.padded, -sample_key(outcome.id)), outcome, compact, greedy)
+        )
         if len(heap) > SAMPLE:
             heapq.heappop(heap)
 

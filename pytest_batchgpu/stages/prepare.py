@@ -14,14 +14,15 @@ from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_baseline, read_probe
 from pytest_batchgpu.evidence.run import EVIDENCE_VERSION, FORMAT, Run
 from pytest_batchgpu.evidence.tuning import Tuning
-from pytest_batchgpu.plan import Plan, make_plan
-from pytest_batchgpu.process.open_files import allow_connections
+from pytest_batchgpu.machine.nvml import GpuInfo
+from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.plan.planner import make_plan
+from pytest_batchgpu.plan.stages import Plan
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor, api_key
 from pytest_batchgpu.stages.extensions import share_the_budget
 from pytest_batchgpu.stages.fingerprint import fingerprint, questions_hash
-from pytest_batchgpu.telemetry.nvml import GpuInfo
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.real_input import RealInput, read_real_input
 from pytest_batchgpu.workload.record import Record

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from pytest_batchgpu.engines.protocol import TokenScore
 from pytest_batchgpu.engines.workers.weights import shape_of
-from pytest_batchgpu.evidence.margins import lot
+from pytest_batchgpu.evidence.margins import sample_key
 from pytest_batchgpu.evidence.probe import SCORED_ANSWERS, Probe, ProbeAnswer, shortened
 from pytest_batchgpu.evidence.reader import read_baseline
 from pytest_batchgpu.evidence.run import FORMAT, Run
@@ -30,7 +30,7 @@ def make_probe(
     texts: dict[str, str],
 ) -> Probe:
     """Take the probe from the main step, with the ``scores`` that its answers already have."""
-    outcomes = sorted(stage.main.answered, key=lambda outcome: lot(outcome.id))[:_TEXTS]
+    outcomes = sorted(stage.main.answered, key=lambda outcome: sample_key(outcome.id))[:_TEXTS]
     answers = {
         t.id: ProbeAnswer(id=t.id, text=shortened(t.text)) for t in stage.transcripts(outcomes)
     }

@@ -14,6 +14,7 @@ from pytest_batchgpu.evidence.load import summarise_load
 from pytest_batchgpu.evidence.run import Stage
 from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
 from pytest_batchgpu.evidence.writer import RunWriter
+from pytest_batchgpu.machine.sampler import Sampler
 from pytest_batchgpu.rig.feeder import LoadPattern, Observed
 from pytest_batchgpu.rig.handle import EngineHandle, Result
 from pytest_batchgpu.rig.watchdog import Watchdog
@@ -24,7 +25,6 @@ from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stages.kept_tokens import KeptTokens
 from pytest_batchgpu.stages.thinking import Thinking
 from pytest_batchgpu.stats import percentile
-from pytest_batchgpu.telemetry.sampler import Sampler
 from pytest_batchgpu.workload.decoding import is_all_text, is_plainly_greedy
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.score import Score

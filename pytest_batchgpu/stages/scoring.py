@@ -12,12 +12,12 @@ from pytest_batchgpu.evidence.margins import CLIP, Scored
 from pytest_batchgpu.evidence.probe import SCORED_ANSWERS
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.stages.kept_tokens import Kept, KeptTokens
 from pytest_batchgpu.stages.recorder import Meter
-from pytest_batchgpu.steps import MAIN
 from pytest_batchgpu.text import one_line
 
 _LEAST_S = 10.0

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_batchgpu.checks.capacity import REMEDIABLE
+from pytest_batchgpu.analysis.capacity import REMEDIABLE
 from pytest_batchgpu.engines.devices import named_arguments
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.evidence.tuning import Pace
 from pytest_batchgpu.settings.schema import Candidate, Settings
-from pytest_batchgpu.tune.runs import Tried
+from pytest_batchgpu.tune.runs import CandidateRun
 
 Proposal = tuple[Candidate, str]
 _LARGE_TOKEN_BUDGET = 32768
@@ -16,7 +16,7 @@ _STILL_GROWING = 1.25
 """The gain from the last doubling of the batch, at which one more is worth a load."""
 
 
-def propose(reference: Tried, pace: Pace, settings: Settings) -> Iterator[Proposal]:
+def propose(reference: CandidateRun, pace: Pace, settings: Settings) -> Iterator[Proposal]:
     if better := better_batch_size(reference):
         why = f"A quick trial of the reference was faster at batch {better.batch_size}."
         yield Candidate(f"batch-{better.batch_size}", better.batch_size), why
@@ -27,7 +27,7 @@ def propose(reference: Tried, pace: Pace, settings: Settings) -> Iterator[Propos
             yield Candidate(name, engine_args=spelled), why
 
 
-def better_batch_size(reference: Tried) -> Pace | None:
+def better_batch_size(reference: CandidateRun) -> Pace | None:
     own, best = reference.tuning.paces[0], reference.tuning.best
     return best if best and (best.beats(own) or best.in_limits > own.in_limits) else None
 
@@ -50,7 +50,7 @@ def _takes_vllms_arguments(settings: Settings) -> bool:
 
 
 def _remedies(
-    reference: Tried, pace: Pace, arguments: dict[str, Any]
+    reference: CandidateRun, pace: Pace, arguments: dict[str, Any]
 ) -> Iterator[tuple[str, dict[str, Any], str]]:
     held = f"The engine held {pace.held} of {pace.batch_size} records"
     if pace.limited_by == "kv_cache":
@@ -82,7 +82,7 @@ def _cap_while_still_growing(paces: list[Pace]) -> Pace | None:
     )
 
 
-def _smaller_context(reference: Tried) -> int | None:
+def _smaller_context(reference: CandidateRun) -> int | None:
     """Only a known real input says how much context the night needs."""
     run, limit = reference.run, reference.run.fingerprint.sampling.get("max_tokens")
     outcomes = [o for stage in run.stages for step in stage.steps for o in step.answered]

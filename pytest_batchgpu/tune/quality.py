@@ -13,9 +13,9 @@ from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.steps import SOAK
 from pytest_batchgpu.settings.schema import Limits, Settings
 from pytest_batchgpu.stats import fisher
-from pytest_batchgpu.steps import SOAK
 
 _WHEN = "from the reference to this candidate"
 _TESTS = 5

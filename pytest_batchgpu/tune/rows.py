@@ -3,10 +3,10 @@
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.tune.quality import judge_quality
 from pytest_batchgpu.tune.result import Row
-from pytest_batchgpu.tune.runs import Tried
+from pytest_batchgpu.tune.runs import CandidateRun
 
 
-def row_of(name: str, tried: Tried, reference: Tried, settings: Settings) -> Row:
+def row_of(name: str, tried: CandidateRun, reference: CandidateRun, settings: Settings) -> Row:
     report, stage = tried.report, tried.last_stage
     row = Row(name=name, verdict="pass", folder=tried.folder.name, unproven=list(report.unproven))
     if (pace := tried.pace) and pace.records_per_s:
@@ -35,7 +35,7 @@ def row_of(name: str, tried: Tried, reference: Tried, settings: Settings) -> Row
     return row
 
 
-def _causes(tried: Tried) -> list[str]:
+def _causes(tried: CandidateRun) -> list[str]:
     """What ended a run early is the cause of all its gates' failures."""
     endings = [stage.failure for stage in tried.run.stages if stage.failure]
     gates = [f"{each.label}: {each.message}" for each in tried.report.verdicts if each.failed]

@@ -11,26 +11,26 @@ from pathlib import Path
 import msgspec
 
 from pytest_batchgpu import checks
+from pytest_batchgpu.analysis.steady import steady_pace
 from pytest_batchgpu.checks.conclusion import judge_again
-from pytest_batchgpu.checks.steady import steady_pace
 from pytest_batchgpu.errors import EngineError, InputError, OutOfTime
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.tuning import Pace, Tuning
 from pytest_batchgpu.files.atomic import write_atomically
-from pytest_batchgpu.process.child import Child, SpawnOptions
+from pytest_batchgpu.machine.child import Child, SpawnOptions
+from pytest_batchgpu.plan.steps import MAIN, SOAK
 from pytest_batchgpu.report.document import Report, build_report
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.writing import as_toml
-from pytest_batchgpu.steps import MAIN, SOAK
 from pytest_batchgpu.tune.setup import Entrant, Setup, for_a_search
 from pytest_batchgpu.workload.workload import digest
 
 
 @dataclass(frozen=True)
-class Tried:
+class CandidateRun:
     folder: Path
     run: Run
     tuning: Tuning
@@ -64,11 +64,11 @@ class Runs:
     def of(
         self,
         entrant: Entrant,
-        reference: Tried | None,
+        reference: CandidateRun | None,
         *,
         reserve_s: float = 0,
         again: bool = False,
-    ) -> Tried:
+    ) -> CandidateRun:
         """Return the entrant's run, or with ``again`` its second.
 
         Raises OutOfTime if it would not leave ``reserve_s``, and EngineError if no run was saved.
@@ -121,26 +121,26 @@ class Runs:
         return f"pytest {child.how_it_ended()}.{child.log_tail()}"
 
 
-def _saved(folder: Path, key: str) -> Tried | None:
+def _saved(folder: Path, key: str) -> CandidateRun | None:
     try:
         run, session = read_run(folder), read_session(folder)
     except InputError:
         return None
     if run.tuning is None or run.tuning.key != key:
         return None
-    return Tried(
+    return CandidateRun(
         folder, run, run.tuning, build_report(run, session, judge_again(run, session, folder))
     )
 
 
-def _is_final(found: Tried) -> bool:
+def _is_final(found: CandidateRun) -> bool:
     """An engine that did not start or died may have been repaired since, and so may a reference."""
     run, is_reference = found.run, found.tuning.reference is None
     was_cut_short = any(stage.failure for stage in run.stages) and not found.tuning.dropped
-    return not (run.failure or was_cut_short or (is_reference and not is_a_yardstick(found)))
+    return not (run.failure or was_cut_short or (is_reference and not is_usable_reference(found)))
 
 
-def is_a_yardstick(reference: Tried) -> bool:
+def is_usable_reference(reference: CandidateRun) -> bool:
     """A reference may be too slow, which is what a search is for, but its answers have to hold."""
     failed = {verdict.name for verdict in reference.report.verdicts if verdict.failed}
     if reference.run.failure or any(stage.failure for stage in reference.run.stages):

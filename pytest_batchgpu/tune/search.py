@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from pytest_batchgpu.errors import EngineError, OutOfTime
 from pytest_batchgpu.evidence.tuning import Pace
-from pytest_batchgpu.plan import with_batch_size
+from pytest_batchgpu.plan.planner import with_batch_size
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.tune.proposals import better_batch_size, propose, why_none
 from pytest_batchgpu.tune.result import Result, Row, Standing
 from pytest_batchgpu.tune.rows import row_of
-from pytest_batchgpu.tune.runs import Runs, Tried, is_a_yardstick
+from pytest_batchgpu.tune.runs import CandidateRun, Runs, is_usable_reference
 from pytest_batchgpu.tune.setup import Entrant, Setup
 
 _ROOM = 1.25
@@ -37,7 +37,7 @@ class Search:
         setup, result = self._setup, self.result
         reference, row = self._try(setup.reference, None)
         self._add(row)
-        if not (reference and is_a_yardstick(reference) and (pace := reference.pace)):
+        if not (reference and is_usable_reference(reference) and (pace := reference.pace)):
             result.reason = "The reference did not pass, so there is nothing to compare with."
             return
         self.has_a_reference = True
@@ -65,7 +65,7 @@ class Search:
         if untried := sum(row.verdict == "not tried" for row in result.candidates):
             result.reason += f" {untried} did not fit in time_budget: run the command again."
 
-    def _enter(self, entrant: Entrant, reference: Tried, usual: Pace) -> None:
+    def _enter(self, entrant: Entrant, reference: CandidateRun, usual: Pace) -> None:
         leader = self._leader
         tried, row = self._try(
             entrant, reference, reserve_s=_ROOM * leader.seconds if leader else 0
@@ -79,7 +79,7 @@ class Search:
                 self._leader = _Contender(entrant, pace, row, tried.seconds)
         self._add(row)
 
-    def _confirm(self, leader: _Contender, reference: Tried, usual: Pace) -> None:
+    def _confirm(self, leader: _Contender, reference: CandidateRun, usual: Pace) -> None:
         """The fastest of several was partly lucky, so the second run gives the gain."""
         result, name, size = self.result, leader.entrant.name, leader.pace.batch_size
         settings = with_batch_size(leader.entrant.settings, size)
@@ -105,11 +105,11 @@ class Search:
     def _try(
         self,
         entrant: Entrant,
-        reference: Tried | None,
+        reference: CandidateRun | None,
         reserve_s: float = 0,
         *,
         again: bool = False,
-    ) -> tuple[Tried | None, Row]:
+    ) -> tuple[CandidateRun | None, Row]:
         try:
             tried = self._runs.of(entrant, reference, reserve_s=reserve_s, again=again)
         except (EngineError, OutOfTime) as error:
@@ -127,7 +127,7 @@ class Search:
         return [f"That {part} passes: a search leaves it out." for part in parts if parts[part]]
 
 
-def _why_stale(tried: Tried, reference: Tried) -> str | None:
+def _why_stale(tried: CandidateRun, reference: CandidateRun) -> str | None:
     """A search that resumes keeps its reference's run, though the engine may have been upgraded."""
     old, new = (each.run.fingerprint.engine_version for each in (reference, tried))
     installs = [
@@ -139,7 +139,7 @@ def _why_stale(tried: Tried, reference: Tried) -> str | None:
     return None
 
 
-def _why_no_gain(entrant: Entrant, pace: Pace, reference: Tried, usual: Pace) -> str | None:
+def _why_no_gain(entrant: Entrant, pace: Pace, reference: CandidateRun, usual: Pace) -> str | None:
     if not pace.beats(usual):
         return "It is no faster than the reference, beyond noise."
     best = better_batch_size(reference)

@@ -7,14 +7,14 @@ from msgspec import structs
 
 from pytest_batchgpu.checks.gates.baseline import ALLOWANCES
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.plan import make_plan, with_batch_size
+from pytest_batchgpu.machine.nvml import GpuInfo
+from pytest_batchgpu.plan.planner import make_plan, with_batch_size
 from pytest_batchgpu.rig.defaults import resolve
 from pytest_batchgpu.settings.schema import Candidate, Settings, Tune
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.sources import settings_of
 from pytest_batchgpu.stages.extensions import check_extensions
 from pytest_batchgpu.stages.prepare import prepare
-from pytest_batchgpu.telemetry.nvml import GpuInfo
 from pytest_batchgpu.text import one_line
 from pytest_batchgpu.workload.workload import digest, load_workload
 

@@ -9,7 +9,7 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import abbreviate
 
 
-def go_to_their_own(named: Collection[str], settings: Settings) -> bool:
+def uses_per_request_models(named: Collection[str], settings: Settings) -> bool:
     """Whether each request goes to the model that it names, and not all to one.
 
     With adapters, the ``model`` setting only names the weights under them.

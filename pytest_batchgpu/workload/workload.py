@@ -12,7 +12,7 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.workload import gold
 from pytest_batchgpu.workload.bad_rows import LEFT_OUT, BadRows, usable
 from pytest_batchgpu.workload.dataset import Dataset
-from pytest_batchgpu.workload.models import go_to_their_own
+from pytest_batchgpu.workload.models import uses_per_request_models
 from pytest_batchgpu.workload.practice import practice_records
 from pytest_batchgpu.workload.prompting import make_prompter, template_of
 from pytest_batchgpu.workload.prompts import Prompter
@@ -122,4 +122,4 @@ def _prompter(settings: Settings, records: Sequence[Record]) -> Prompter:
         )
     prompter = make_prompter(settings, template_of(settings, lambda: records[0].answer), records)
     prompter.template.check(records[0], settings.data.prompt_field)
-    return replace(prompter, keeps_model=go_to_their_own(models_named(records), settings))
+    return replace(prompter, keeps_model=uses_per_request_models(models_named(records), settings))

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from pytest_batchgpu.cli import main
-from tests.batch.batches import as_csv, batch
+from tests.night.batches import as_csv, batch
 
 CLEAN = {"missing": [], "duplicated": [], "unexpected": [], "failed": [], "torn": 0}
 

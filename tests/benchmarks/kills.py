@@ -4,8 +4,8 @@ import time
 
 import pyarrow.parquet
 
-from tests.batch.batches import is_right, kill_at_random, sums
 from tests.benchmarks.common import scratch_project
+from tests.night.batches import is_right, kill_at_random, sums
 from tests.support import FakeServer
 
 RECORDS, KILLS, KILLS_AT_THE_END = 12_000, 1000, 50

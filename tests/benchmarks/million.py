@@ -8,8 +8,8 @@ import json
 import subprocess
 import sys
 
-from tests.batch.batches import batch
 from tests.benchmarks.common import cost_of, scratch_project, show
+from tests.night.batches import batch
 from tests.support import FAKES, FakeServer, stages
 
 RECORDS = 1_000_000

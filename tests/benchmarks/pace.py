@@ -9,8 +9,8 @@ import subprocess
 import sys
 from functools import partial
 
-from tests.batch.batches import batch
 from tests.benchmarks.common import RUNS, by_turns, cost_of, paced_server, scratch_project, show
+from tests.night.batches import batch
 from tests.support import ROOT
 
 RECORDS, ROWS = 50_000, 1_000_000

@@ -6,7 +6,7 @@ import sys
 import time
 from functools import partial
 
-from pytest_batchgpu.batch.sources import write_batch_input
+from pytest_batchgpu.night.sources import write_batch_input
 from pytest_batchgpu.settings.validate import validate
 from pytest_batchgpu.workload.workload import load_workload
 from tests.benchmarks.common import (

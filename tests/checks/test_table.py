@@ -7,8 +7,8 @@ import pytest
 from pytest_batchgpu import checks
 from pytest_batchgpu.checks.table import alpha_of, built_in_gates, refuse_unchecked_limits
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.plan.steps import STEPS
 from pytest_batchgpu.settings.schema import Limits
-from pytest_batchgpu.steps import STEPS
 from tests.evidence import make_run
 from tests.support import stages
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from pytest_batchgpu.crash.eyes import can_trace
+from pytest_batchgpu.crash.file_tracing import can_trace
 from pytest_batchgpu.crash.operations import kills_in
 from pytest_batchgpu.crash.schedule import format_schedule, parse_schedule
 from tests.crash.jobs import RIGHT, SUBTLE, gate, on_tickets, says

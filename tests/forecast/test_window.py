@@ -9,12 +9,12 @@ import numpy
 import pytest
 
 from pytest_batchgpu import checks
+from pytest_batchgpu.analysis.pace import measure_pace
+from pytest_batchgpu.analysis.trend import find_trend
 from pytest_batchgpu.checks.gates.window import forecast_of
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.trials import Ids, Resume, StopEvidence, Trial
-from pytest_batchgpu.forecast.pace import measure_pace
-from pytest_batchgpu.forecast.trend import find_trend
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.settings.validate import validate

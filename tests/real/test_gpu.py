@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pytest_batchgpu.telemetry.nvml import Nvml
+from pytest_batchgpu.machine.nvml import Nvml
 from tests.support import ROOT, read_jsonl, stages
 
 LAYERS = {"cuda": 16, "cpu": 1}

@@ -5,7 +5,7 @@ import ipaddress
 import psutil
 import pytest
 
-from tests.batch.batches import batch
+from tests.night.batches import batch
 from tests.support import MODEL, is_running, server_command, stages, wait_until
 
 pytestmark = pytest.mark.ray

@@ -12,11 +12,11 @@ import pytest
 
 from pytest_batchgpu.engines.devices import planned_devices
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.rig.lock import GpuLock
+from pytest_batchgpu.machine.lock import GpuLock
+from pytest_batchgpu.machine.nvml import Gpu
 from pytest_batchgpu.settings.validate import validate
-from pytest_batchgpu.telemetry.nvml import Gpu
-from tests.batch.batches import batch
 from tests.fakes.nvml import GIB
+from tests.night.batches import batch
 from tests.support import read_jsonl, server_command, stages
 
 EIGHT = [Gpu(uuid=f"GPU-{n}", name="L4", memory_bytes=24 * GIB, index=n) for n in range(8)]
@@ -132,7 +132,7 @@ def test_a_lock_file_is_open_to_everyone_whatever_the_umask(tmp_path, monkeypatc
 
 AS_NOBODY = """
 import os
-from pytest_batchgpu.rig.lock import GpuLock
+from pytest_batchgpu.machine.lock import GpuLock
 os.setuid(65534)
 print(GpuLock("GPU-0").try_to_take())
 """

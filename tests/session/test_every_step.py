@@ -8,7 +8,7 @@ import pytest
 
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
 from pytest_batchgpu.evidence.reader import read_run, read_session
-from pytest_batchgpu.steps import STEPS
+from pytest_batchgpu.plan.steps import STEPS
 from tests.support import Project, server_command
 
 each_step = pytest.mark.parametrize("name", STEPS)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.batch.batches import batch
+from tests.night.batches import batch
 from tests.support import FAKES, ROOT, read_jsonl, stages
 
 GATE_ON = {"no_apologies": {}}

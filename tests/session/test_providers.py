@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.batch.batches import batch
+from tests.night.batches import batch
 from tests.support import read_jsonl, stages
 
 ONE = stages((60, 8))

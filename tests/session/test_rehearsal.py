@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.batch.batches import batch
+from tests.night.batches import batch
 from tests.support import stages
 
 ONE_CRASH = {"job": {"schedule": "kill@after:5"}}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.batch.batches import assert_each_answered_once, batch
+from tests.night.batches import assert_each_answered_once, batch
 from tests.support import server_command, stages, wait_until
 
 PLAN = {"stage": stages((120, 12))}

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.batch.batches import sums
+from tests.night.batches import sums
 from tests.support import FakeServer, Project, stages
 
 

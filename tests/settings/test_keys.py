@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor, api_key
 from pytest_batchgpu.text import one_line
-from tests.batch.batches import sums
 from tests.fakes.scripted import chat
+from tests.night.batches import sums
 
 KEY = "sk-Zq81/vXw+03mTn5Lr7Ke92Jd46Hc08Gb13Fa57"
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pytest_batchgpu.batch.sources import Built
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.night.sources import Built
 from pytest_batchgpu.settings.validate import validate
 from pytest_batchgpu.workload.workload import load_workload
 

@@ -8,7 +8,7 @@ from pytest_batchgpu.files.rows import form_of, read_rows
 from pytest_batchgpu.settings.schema import Data, Settings
 from pytest_batchgpu.workload.export import export_rows
 from pytest_batchgpu.workload.workload import load_workload
-from tests.batch.batches import as_csv
+from tests.night.batches import as_csv
 
 ROWS = [{"Text": 'a; "b"\nc', "Answer": "1"}, {"Text": "d", "Answer": "2"}]
 SAVED = {

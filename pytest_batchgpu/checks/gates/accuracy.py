@@ -16,7 +16,7 @@ from pytest_batchgpu.checks.verdicts import all_of, each_step, failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.steps import MAIN
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.text import abbreviate
 
 DEFAULT_FLOOR = 0.1

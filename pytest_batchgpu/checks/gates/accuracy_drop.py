@@ -18,8 +18,8 @@ from pytest_batchgpu.checks.verdicts import all_of, each_step, failed, skipped, 
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.stats import mcnemar
-from pytest_batchgpu.steps import MAIN
 
 
 @gate(
@@ -35,7 +35,7 @@ def accuracy_drop(stage: StageEvidence) -> Verdict:
     """
     alpha = alpha_of(stage.run)
     verdict = each_step(stage, lambda step: all_of(_compare(stage, step, alpha)))
-    if any(map(paired_ramp_steps, asked_stages(stage.run))):
+    if any(paired_ramp_steps(each.ahead) for each in asked_stages(stage.run)):
         return verdict
     if stage.limits.min_identical is not None:
         return failed("gates.min_identical needs a stage with a larger batch than an earlier one.")

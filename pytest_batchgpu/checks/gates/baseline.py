@@ -9,7 +9,6 @@ from pytest_batchgpu.checks.first_rules import good_by_first_rules, needs_the_fi
 from pytest_batchgpu.checks.pairs import describe, mcnemar_verdict, measure_of
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.verdicts import Show, all_of, decide, failed, skipped
-from pytest_batchgpu.conditions import NAMES_A_BASELINE
 from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.baseline import (
     Baseline,
@@ -18,6 +17,7 @@ from pytest_batchgpu.evidence.baseline import (
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.conditions import NAMES_A_BASELINE
 from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.stats import finite
 

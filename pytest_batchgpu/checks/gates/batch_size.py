@@ -1,7 +1,7 @@
 """The engine held the batch size that a stage claims, or was full before it."""
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.capacity import NEARLY_FULL, Capacity, capacity_in, emptiest_step
+from pytest_batchgpu.analysis.capacity import NEARLY_FULL, Capacity, capacity_in, emptiest_step
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, skipped, within
 from pytest_batchgpu.evidence.stage import StageEvidence

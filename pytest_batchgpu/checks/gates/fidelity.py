@@ -20,11 +20,11 @@ from pytest_batchgpu.checks.pairs import (
 from pytest_batchgpu.checks.shares import is_judged_exactly
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, failed, skipped
-from pytest_batchgpu.conditions import ALWAYS, NAMES_A_BASELINE, Condition
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.steps import MAIN
+from pytest_batchgpu.plan.conditions import ALWAYS, NAMES_A_BASELINE, Condition
+from pytest_batchgpu.plan.steps import MAIN
 
 _TESTS_IN_A_STEP = 4
 """Corrupt records, drift, spoiled texts, and labels that agree only by chance."""

@@ -6,17 +6,17 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.capacity import harness_was_slow
+from pytest_batchgpu.analysis.capacity import harness_was_slow
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.slow_spells import TimeLimit, too_few_a_second, too_slow
 from pytest_batchgpu.checks.stretches import stretch_tests
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.tail import Tail, no_gross_tail
 from pytest_batchgpu.checks.verdicts import all_of, each_step, failed, skipped, within
-from pytest_batchgpu.conditions import ALWAYS, Condition
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.conditions import ALWAYS, Condition, StageAhead
 from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.stats import percentile
 
@@ -43,8 +43,9 @@ _PERCENTILES = [
 ]
 
 
-def _jobs_batch_size(stage: StageEvidence) -> int:
-    return stage.limits.throughput_batch_size or max(each.batch_size for each in stage.run.plan)
+def _jobs_batch_size(stage: StageAhead) -> int:
+    largest = max(each.batch_size for each in stage.stages)
+    return stage.settings.limits.throughput_batch_size or largest
 
 
 _AT_THE_JOBS_BATCH_SIZE = Condition(
@@ -158,7 +159,7 @@ def _is_explained(step: Step, figure: _Percentile, limit: float, control: Step) 
 def _throughput(stage: StageEvidence, step: Step) -> Iterator[Verdict]:
     """Apply ``min_correct_per_s``, which is meant for the batch size that the job will use."""
     least = stage.limits.min_correct_per_s
-    if least and step.kind.sustained and _AT_THE_JOBS_BATCH_SIZE.holds(stage):
+    if least and step.kind.sustained and _AT_THE_JOBS_BATCH_SIZE.holds(stage.ahead):
         rate, what = step.good / step.elapsed_s, "The rate of correct records a second"
         yield within(what, rate, "min_correct_per_s", least, units.number, len(step.outcomes))
         yield from too_few_a_second(step, least)

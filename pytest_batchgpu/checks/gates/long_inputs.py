@@ -10,13 +10,13 @@ from pytest_batchgpu.checks.pairs import Pair, describe, measure_of, no_drop_bet
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.tail import no_gross_tail
 from pytest_batchgpu.checks.verdicts import all_of, decide, failed, skipped, within
-from pytest_batchgpu.conditions import REHEARSES
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.conditions import REHEARSES
+from pytest_batchgpu.plan.steps import LONG_CONTROL, LONG_INPUTS
 from pytest_batchgpu.routes.shortening import SHORTEST_CUT_TOKENS, allows_shortening
 from pytest_batchgpu.stats import percentile
-from pytest_batchgpu.steps import LONG_CONTROL, LONG_INPUTS
 
 _MOST_CHARS_PER_TOKEN = 8
 """No tokenizer packs the filler tighter."""

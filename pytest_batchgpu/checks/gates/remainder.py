@@ -1,14 +1,14 @@
 """The end of a night: a batch that is not full, with the longest answers last."""
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.gates.completeness import all_answered
 from pytest_batchgpu.checks.verdicts import all_of, decide, within
-from pytest_batchgpu.conditions import REHEARSES
-from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.steps import REMAINDER
+from pytest_batchgpu.plan.conditions import REHEARSES
+from pytest_batchgpu.plan.steps import REMAINDER
 
 
 @gate(requires=REHEARSES, steps=[REMAINDER], limits=["max_drain"], rank=90)

@@ -4,17 +4,17 @@ import statistics
 from collections.abc import Iterator
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, failed, within
-from pytest_batchgpu.conditions import HAS_REPLICAS
-from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.samples import Replica
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.conditions import HAS_REPLICAS
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.stats import fisher, percentile_floor
-from pytest_batchgpu.steps import MAIN
 
 NOTICEABLY_SLOWER = 1.5
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.verdicts import Show, all_of, within
-from pytest_batchgpu.conditions import ALWAYS
-from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.steps import REPEAT, SOAK
+from pytest_batchgpu.plan.conditions import ALWAYS
+from pytest_batchgpu.plan.steps import REPEAT, SOAK
 
 _NO_GPU = "No GPU of this machine serves the engine, or NVML has no such reading for it."
 _NO_PROCESS = "It is measured only for an engine that the run starts."
@@ -56,7 +56,7 @@ _LIMITS = {
 
 def _has_a_limit(stage: StageEvidence) -> bool:
     return any(
-        getattr(stage.limits, name) is not None and condition.holds(stage)
+        getattr(stage.limits, name) is not None and condition.holds(stage.ahead)
         for name, condition in _LIMITS.items()
     )
 
@@ -96,7 +96,7 @@ def _limits(stage: StageEvidence) -> Iterator[Verdict]:
         )
     if limits.min_computing is not None:
         yield _computing(stage, limits.min_computing, samples)
-    if limits.max_memory_growth is not None and REPEAT.when.holds(stage):
+    if limits.max_memory_growth is not None and REPEAT.when.holds(stage.ahead):
         first = main.usage
         second = stage.step(REPEAT.name).usage
         ends = [
@@ -113,7 +113,7 @@ def _limits(stage: StageEvidence) -> Iterator[Verdict]:
             2,
             unavailable=_NO_PROCESS,
         )
-    if limits.max_drift is not None and SOAK.when.holds(stage):
+    if limits.max_drift is not None and SOAK.when.holds(stage.ahead):
         soak = stage.step(SOAK.name)
         yield within(
             "The slowdown during the soak",

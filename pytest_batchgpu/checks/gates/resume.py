@@ -8,10 +8,10 @@ from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.job_work import judge_work
 from pytest_batchgpu.checks.trial_faults import faults_of, redo_limit
 from pytest_batchgpu.checks.verdicts import all_of, decide
-from pytest_batchgpu.conditions import REHEARSES
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.trials import Resume, StopEvidence, Trial
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.conditions import REHEARSES
 from pytest_batchgpu.text import abbreviate, one_line
 
 _FAULTS = {

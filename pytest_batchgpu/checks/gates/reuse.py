@@ -3,16 +3,16 @@
 from msgspec import Struct, structs
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.gates.completeness import all_answered
 from pytest_batchgpu.checks.pairs import no_drop_between, pair_up
 from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.verdicts import all_of, decide, within
-from pytest_batchgpu.conditions import STUDIES_REUSE
-from pytest_batchgpu.evidence import timeline
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.steps import RELOAD, REUSE, StepKind
+from pytest_batchgpu.plan.conditions import STUDIES_REUSE
+from pytest_batchgpu.plan.steps import RELOAD, REUSE, StepKind
 
 MODES = {REUSE: "on one warm engine", RELOAD: "on a fresh engine for each chunk"}
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.capacity import REMEDIABLE, capacity_in
 from pytest_batchgpu.checks import assumptions
-from pytest_batchgpu.checks.capacity import REMEDIABLE, capacity_in
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.gates.resume import resume
 from pytest_batchgpu.checks.verdicts import decide

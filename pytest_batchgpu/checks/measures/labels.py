@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.texts import LABEL_CHARS
 from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms
-from pytest_batchgpu.checks.texts import LABEL_CHARS
 from pytest_batchgpu.checks.verdicts import decide, failed
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.verdict import Verdict

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.texts import Comparison
 from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms, share_of_swaps_seen
-from pytest_batchgpu.checks.texts import Comparison
 from pytest_batchgpu.checks.verdicts import decide
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.verdict import Verdict

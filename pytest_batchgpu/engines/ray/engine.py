@@ -14,7 +14,7 @@ from pytest_batchgpu.engines.ray.cluster import Cluster
 from pytest_batchgpu.engines.ray.node import Node
 from pytest_batchgpu.errors import BatchGpuError, EngineError
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
-from pytest_batchgpu.process.child import SpawnOptions
+from pytest_batchgpu.machine.child import SpawnOptions
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body, Reply, Request
 from pytest_batchgpu.text import one_line

@@ -7,10 +7,10 @@ from pathlib import Path
 from pytest_batchgpu.engines.factory import make_engine
 from pytest_batchgpu.errors import BatchGpuError
 from pytest_batchgpu.evidence.samples import NodeReading, Replica
-from pytest_batchgpu.process.child import SpawnOptions
+from pytest_batchgpu.machine.child import SpawnOptions
+from pytest_batchgpu.machine.host import Host
+from pytest_batchgpu.machine.nvml import Nvml
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.telemetry.host import Host
-from pytest_batchgpu.telemetry.nvml import Nvml
 
 
 class Node:

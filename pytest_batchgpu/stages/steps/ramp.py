@@ -1,8 +1,8 @@
 """The reference, bridge and main steps: the records and the batch size that the plan gives."""
 
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.recorder import Task
-from pytest_batchgpu.steps import MAIN
 
 
 def run(context: StepContext) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from pytest_batchgpu.checks.steady import records_for_a_pace
+from pytest_batchgpu.analysis.steady import records_for_a_pace
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.forecast.settling import Settling

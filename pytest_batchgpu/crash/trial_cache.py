@@ -1,0 +1,99 @@
+"""Runs a job's trials, each once, and keeps their evidence."""
+
+from collections.abc import Callable, Mapping
+
+from pytest_batchgpu.checks.trial_faults import faults_of, redo_limit
+from pytest_batchgpu.crash import file_tracing
+from pytest_batchgpu.crash.filing import Filing, Saved
+from pytest_batchgpu.crash.schedule import PROBE, Schedule
+from pytest_batchgpu.crash.subject import JobUnderTest
+from pytest_batchgpu.crash.trial import TrialOptions, TrialRun
+from pytest_batchgpu.crash.values import values_in
+from pytest_batchgpu.evidence.trials import Ids, Resume, Trial
+from pytest_batchgpu.routes.exchange import Reply
+from pytest_batchgpu.routes.requests import prompt_parts
+from pytest_batchgpu.workload.workload import Workload
+
+RunTrial = Callable[[JobUnderTest, Schedule, TrialOptions], tuple[Trial, TrialRun]]
+
+
+class TrialCache:
+    def __init__(
+        self, job: JobUnderTest, workload: Workload, run: RunTrial, on_trial: Callable[[int], None]
+    ) -> None:
+        self.job = job
+        self.evidence = Resume(
+            builtin_job=job.settings.job.command is None, batch_size=job.batch_size
+        )
+        self.exact = job.settings.job.trace
+        """Whether the job's file operations are traced, if the machine allows that."""
+        self._run, self._on_trial = run, on_trial
+        self._runs: dict[Schedule, tuple[Trial, TrialRun]] = {}
+        prompts = {r.id: "\n".join(prompt_parts(workload.request(r))) for r in job.records}
+        self._filing = Filing(job.proxy.calls, prompts) if job.proxy else None
+
+    def __contains__(self, schedule: Schedule) -> bool:
+        return schedule in self._runs
+
+    @property
+    def live(self) -> TrialRun:
+        return next(iter(self._runs.values()))[1]
+
+    @property
+    def has_failed(self) -> bool:
+        return any(map(self.fails, self._runs))
+
+    def result(self, schedule: Schedule, *, follow: bool = False) -> tuple[Trial, TrialRun]:
+        """Run a schedule, unless it has run. So a search sees no flakiness."""
+        if schedule not in self._runs:
+            self._on_trial(len(self._runs))
+            follows = follow or any(stop.moment == "between" for stop in schedule)
+            self.exact = self.exact and (not follows or file_tracing.can_trace())
+            how = TrialOptions(not (self._runs and self.job.proxy), self.exact if follows else None)
+            self._runs[schedule] = trial, run = self._run(self.job, schedule, how)
+            self.evidence.trials.append(trial)
+            self._trace_answers(trial, run)
+        return self._runs[schedule]
+
+    def forget(self, schedule: Schedule) -> None:
+        self.evidence.trials.remove(self._runs.pop(schedule)[0])
+
+    def fails(self, schedule: Schedule, *, follow: bool = False) -> bool:
+        trial, _ = self.result(schedule, follow=follow)
+        limit = redo_limit(self.evidence, self.job.settings.job.max_redone)
+        return bool(faults_of(trial, limit, first=trial is self.evidence.trials[0]))
+
+    def probe(self, has_time: Callable[[], bool]) -> None:
+        """Make sure that a misfiled answer would be seen, and look at the trials so far again."""
+        if not (filing := self._filing) or self.evidence.builtin_job:
+            return
+        self.evidence.traced = filing.is_traced_by_its_text(_values(self.live))
+        if self.evidence.traced or self.fails(()):
+            return
+        probes: list[tuple[Trial, TrialRun]] = []
+
+        def replay(instead: Mapping[str, Reply]) -> Saved | None:
+            if not has_time():
+                return None
+            probes.append(self._run(self.job, PROBE, TrialOptions(live=False, instead=instead)))
+            return _values(probes[-1][1])
+
+        misfiled = filing.probe(_values(self.result(())[1]), replay, self.job.settings.seed)
+        self.evidence.traced = bool(filing.columns or misfiled)
+        for trial, run in self._runs.values():
+            self._trace_answers(trial, run)
+        if misfiled:
+            self._runs[PROBE] = trial, _ = probes[-1]
+            trial.misfiled = Ids.of(misfiled)
+            self.evidence.trials.append(trial)
+
+    def _trace_answers(self, trial: Trial, run: TrialRun) -> None:
+        if self._filing:
+            trial.misfiled = Ids.of(self._filing.misfiled(saved := _values(run)))
+            trial.answers_matched = self._filing.matched(saved)
+        if self.evidence.traced is None:  # A probe may yet decide otherwise.
+            self.evidence.traced = trial.answers_matched > 0
+
+
+def _values(run: TrialRun) -> Saved:
+    return {id_: values_in(row) for id_, row in run.saved.items()}

@@ -1,0 +1,148 @@
+"""Turns a job's input into requests: as an OpenAI Batch file has them, or as a stage would."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.files.header import NoHeader
+from pytest_batchgpu.files.row import Row, as_id
+from pytest_batchgpu.files.rows import read_rows
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.table import route_at, route_of, without_url
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.workload.bad_rows import BadRow, RowError
+from pytest_batchgpu.workload.dataset import FIRST_ROWS, Dataset
+from pytest_batchgpu.workload.prompting import first_gold_in, make_prompter, template_of
+from pytest_batchgpu.workload.prompts import Prompter
+from pytest_batchgpu.workload.record import Record
+
+_FORMAT = (
+    "In OpenAI Batch format, a request needs a custom_id and a body:"
+    ' {"custom_id": "1", "body": {"messages": [...]}}.'
+)
+
+
+class Sendable(NamedTuple):
+    row: Row
+    id: str
+    path: str
+    body: Body
+
+
+@dataclass(frozen=True)
+class Lines:
+    """The lines of a Batch file, as they are."""
+
+    tag: ClassVar[str] = "batchgpu1"
+    name: Path
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.name]
+
+    def __iter__(self) -> Iterator[Sendable | BadRow]:
+        for row in self._rows():
+            id_ = as_id(row.get("custom_id"))
+            body = row.nested("body")
+            if id_ is None or not isinstance(body, dict):
+                yield BadRow(row, id_, f"this is not a request. {_FORMAT}")
+            else:
+                yield _as_it_is(row, id_, body)
+
+    def _rows(self) -> Iterator[Row]:
+        try:
+            yield from read_rows(self.name, ["custom_id"])
+        except NoHeader as error:
+            raise InputError(f"{error} {_FORMAT}") from None
+
+
+@dataclass(frozen=True)
+class Built:
+    """The requests that a stage makes of any dataset."""
+
+    tag: ClassVar[str] = "batchgpu2"
+    name: str
+    dataset: Dataset
+    prompter: Prompter
+    first: Record | None
+
+    @classmethod
+    def of(cls, name: str, settings: Settings, template: str | None = None) -> "Built":
+        """Without a ``template``, take the one that a stage would choose."""
+        dataset = Dataset(name, settings.data, is_input=True, any_route=True)
+        first = dataset.first()
+        has_columns = first is not None and first.body is None
+        if not has_columns:
+            template = "{question}"
+        # A default dataset that no window pairs with this input says nothing about it.
+        has_one = settings.dataset != Settings().dataset or settings.window is not None
+        gold = functools.partial(
+            first_gold_in, settings.dataset if has_one else name, settings.data
+        )
+        prompter = make_prompter(settings, template or template_of(settings, gold))
+        if first and has_columns:
+            prompter.template.check(first, settings.data.prompt_field)
+        prompter = replace(prompter, keeps_model=True)
+        return cls(name, dataset, prompter, first if first and first.question else None)
+
+    @property
+    def files(self) -> list[Path]:
+        return self.dataset.source.files
+
+    @property
+    def notes(self) -> list[str]:
+        """Say which files are read, and how their requests are made."""
+        notes = list(self.dataset.source.notes)
+        if self.first:
+            notes += self.prompter.describe(self.first)
+            if added := self.prompter.defaults_for(self.first):
+                notes.append(
+                    f"As in a stage, requests get {' and '.join(added)} unless they or the settings"
+                    " say otherwise."
+                )
+        return notes
+
+    def __iter__(self) -> Iterator[Sendable | BadRow]:
+        for item in self.dataset:
+            yield item if isinstance(item, BadRow) else self._request_of(item)
+
+    def _request_of(self, record: Record) -> Sendable | BadRow:
+        row = record.row
+        if record.roles.is_batch and row.get("url") and not route_at(row.get("url")):
+            return _as_it_is(row, record.id, row.nested("body"))  # No stage can rehearse it.
+        try:
+            body = self.prompter.body(record)
+        except RowError as error:
+            return BadRow(row, record.id, error.reason)
+        return Sendable(row, record.id, route_of(body).path, without_url(body))
+
+
+Source = Lines | Built
+
+
+def is_a_batch_file(path: Path) -> bool:
+    """Whether one of its first rows has a request's ``body``. An empty file counts as one."""
+    if not path.is_file():
+        return False
+    try:
+        first = list(itertools.islice(read_rows(path, ["custom_id"]), FIRST_ROWS))
+    except NoHeader:
+        return False
+    if any(isinstance(row.nested("body"), dict) for row in first):
+        return True
+    return all(row.fields.keys() <= {"custom_id", "method", "url"} for row in first)
+
+
+def _as_it_is(row: Row, id_: str, body: Body) -> Sendable | BadRow:
+    url = row.get("url")
+    if route := route_at(url):
+        return Sendable(row, id_, route.path, body)
+    if not url:
+        return Sendable(row, id_, route_of(without_url(body)).path, body)
+    if isinstance(url, str) and url.startswith("/v1/") and ".." not in url:
+        return Sendable(row, id_, url, body)
+    return BadRow(row, id_, "the url must be a path such as /v1/chat/completions.")

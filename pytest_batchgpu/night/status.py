@@ -1,0 +1,166 @@
+"""How a job stands. The job saves this every few seconds, and no result depends on it."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import psutil
+from msgspec import Struct, field
+
+from pytest_batchgpu import units
+from pytest_batchgpu.night.totals import Totals
+from pytest_batchgpu.stats import fisher
+from pytest_batchgpu.text import abbreviate
+
+_SILENT_FOR = timedelta(minutes=2)
+_SLOW = 0.8
+_NOTABLE_RISE = 0.02
+_UNLIKELY = 1e-4
+
+
+class Rehearsed(Struct, kw_only=True):
+    folder: str
+    forecast_s: float | None
+    """For the whole input, from its first request."""
+    records: int
+    """How many the two shares were measured on."""
+    cut_off_share: float
+    invalid_share: float
+    canaries: int = 0
+    spoiled_canaries: int = 0
+    first_tries: int = 0
+    """The records that have finished since the job's latest start."""
+    invalid_first_tries: int = 0
+    """How many of those first got an invalid answer. A retry may have mended it."""
+
+
+class Status(Totals, kw_only=True):
+    state: Literal["running", "paused", "stopped", "killed", "finished"] = "running"
+    reason: str | None = None
+    """Why it is paused, or why it stopped."""
+    records: int | None = None
+    left: int | None = None
+    began: datetime = field(default_factory=lambda: datetime.now(UTC))
+    updated: datetime = field(default_factory=lambda: datetime.now(UTC))
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    held_s: float = 0.0
+    """How long it has had the engine, over all its starts."""
+    worked_s: float = 0.0
+    """The same, without the engine's own start."""
+    records_per_s: float | None = None
+    """Over the last few minutes."""
+    expected_finish: datetime | None = None
+    deadline: datetime | None = None
+    on_time: bool | None = None
+    cost: float | None = None
+    rehearsed: Rehearsed | None = None
+    suspect: list[str] = field(default_factory=list)
+    """The ids of the rows that were taken back when quality went, until the job starts again."""
+
+    @classmethod
+    def read(cls, file: Path) -> "Status | None":
+        with contextlib.suppress(OSError, ValueError):
+            status = msgspec.json.decode(file.read_bytes(), type=cls)
+            if status.state in ("running", "paused") and status._has_died():
+                status.state, status.expected_finish, status.on_time = "killed", None, None
+            return status
+        return None
+
+    def _has_died(self) -> bool:
+        is_silent = datetime.now(UTC) - self.updated > _SILENT_FOR
+        if self.host != socket.gethostname():
+            return is_silent
+        try:  # A job is silent while it writes a large table. A newer process only has its pid.
+            return psutil.Process(self.pid).create_time() > self.updated.timestamp() and is_silent
+        except psutil.NoSuchProcess:
+            return True
+
+    def save(self, file: Path) -> None:
+        self.updated = datetime.now(UTC)
+        draft = file.with_name(f".{file.name}.draft")
+        with contextlib.suppress(OSError):  # The journal reports a full disk.
+            draft.write_bytes(msgspec.json.encode(self))  # An fsync would hold up the requests.
+            draft.replace(file)
+
+    def counts(self) -> str:
+        counts = f"{self.done:,} done, {self.failed:,} failed"
+        if self.records is None:
+            return f"{counts}."
+        return f"{counts}, {self.left:,} left, of {units.count(self.records, 'record')}."
+
+    def outlook(self) -> Iterator[str]:
+        if self.records_per_s and self.expected_finish:
+            line = f"At {units.number(self.records_per_s)} records/s, it ends at"
+            yield f"{line} {_clock(self.expected_finish)}{self._margin(self.expected_finish)}."
+        elif self.deadline and self.left:
+            yield f"The deadline is {_clock(self.deadline)}."
+
+    def figures(self) -> Iterator[str]:
+        then = self.rehearsed
+        yield f"Tokens: {self.prompt_tokens:,} read, {self.output_tokens:,} written."
+        total, cut_off = self.done + self.failed, then.cut_off_share if then else None
+        yield f"Cut off at the token limit: {_share(self.cut_off, total, cut_off)}"
+        yield f"Invalid answers: {_share(self.invalid, total, None)}"
+        if then and then.invalid_first_tries:
+            first = _share(then.invalid_first_tries, then.first_tries, then.invalid_share)
+            yield f"Invalid at the first try: {first}"
+        if self.worked_s:
+            yield f"Time: {units.duration(self.worked_s)}{self._against_the_forecast()}."
+        if self.cost is not None:
+            yield f"Cost: {self.cost:,.2f}, for {units.duration(self.held_s)} with the engine."
+        if then and then.canaries:
+            yield f"Canaries: {then.spoiled_canaries:,} of {then.canaries:,} looked spoiled."
+        if self.suspect:
+            yield f"Suspect, and to be done again: {abbreviate(self.suspect, 10)}"
+
+    def warnings(self) -> dict[str, str]:
+        """Say what is worse than in the rehearsal, or too late, by a name for each."""
+        found = {}
+        if self.on_time is False:
+            found["late"] = " ".join(self.outlook())
+        if not (then := self.rehearsed):
+            return found
+        promised = (self.records or 0) / then.forecast_s if then.forecast_s else 0
+        if self.records_per_s is not None and self.records_per_s < _SLOW * promised:
+            found["slow"] = (
+                f"The pace is {units.number(self.records_per_s)} records/s, and the rehearsal"
+                f" promised {units.number(promised)}."
+            )
+        for what, count, total, share in [
+            ("cut off", self.cut_off, self.done + self.failed, then.cut_off_share),
+            ("invalid", then.invalid_first_tries, then.first_tries, then.invalid_share),
+        ]:
+            before = round(share * then.records)
+            risen = count > (share + _NOTABLE_RISE) * total
+            if risen and fisher(before, then.records, count, total) < _UNLIKELY:
+                found[what] = f"More answers are {what} than before: {_share(count, total, share)}"
+        return found
+
+    def _against_the_forecast(self) -> str:
+        if not (self.rehearsed and self.rehearsed.forecast_s and self.records):
+            return ""
+        expected = self.rehearsed.forecast_s * (self.done + self.failed) / self.records
+        off = f" ({self.worked_s / expected - 1:+.0%})" if expected else ""
+        return f", against a forecast of {units.duration(expected)}{off}"
+
+    def _margin(self, finish: datetime) -> str:
+        if self.deadline is None:
+            return ""
+        spare_s = (self.deadline - finish).total_seconds()
+        side = "before" if spare_s >= 0 else "after"
+        return f", {units.duration(abs(spare_s))} {side} the deadline of {_clock(self.deadline)}"
+
+
+def _share(count: int, total: int, rehearsed: float | None) -> str:
+    against = "" if rehearsed is None else f", and {units.share(rehearsed)} in the rehearsal"
+    return f"{count:,} ({units.share(count / max(1, total))}{against})."
+
+
+def _clock(moment: datetime) -> str:
+    return f"{moment.astimezone():%a %H:%M:%S %Z}"

@@ -1,0 +1,69 @@
+"""Conditions on a stage, which decide the steps that it runs and the gates that judge it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pytest_batchgpu.plan.stages import Plan, PlannedStage
+from pytest_batchgpu.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class StageAhead:
+    """What is known of a stage before it runs."""
+
+    settings: Settings
+    stages: Plan
+    number: int
+    through: int
+    """The last stage that was asked for."""
+
+    @property
+    def plan(self) -> PlannedStage:
+        return self.stages[self.number - 1]
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == self.through
+
+    @property
+    def forecast_number(self) -> int:
+        """The stage that a forecast is made from: the last rehearsal, or else the last stage."""
+        rehearsals = [stage.number for stage in self.stages[: self.through] if stage.rehearse]
+        return max(rehearsals, default=self.through)
+
+
+class Condition(NamedTuple):
+    holds: Callable[[StageAhead], bool]
+    otherwise: str = ""
+    """The cause and the fix, for a limit that needs this condition when no stage meets it."""
+
+
+ALWAYS = Condition(lambda _: True)
+REHEARSES = Condition(
+    lambda stage: stage.plan.rehearse, "no stage is a rehearsal. Set rehearse = true on one."
+)
+SOAKS = Condition(
+    lambda stage: bool(stage.plan.soak_s), "no stage has a soak. Give one a soak time."
+)
+STUDIES_REUSE = Condition(
+    lambda stage: stage.settings.reuse and stage.is_last, "the study is off. Pass --gpu-reuse."
+)
+CHECKS_FOR_LEAKS = Condition(
+    lambda stage: stage.settings.limits.max_memory_growth is not None and stage.is_last
+)
+HAS_REPLICAS = Condition(
+    lambda stage: stage.settings.replica_count > 1,
+    "the run has one replica. Set replicas, or give url a list.",
+)
+MEASURES_SCALING = Condition(
+    lambda stage: (
+        1 < stage.settings.replica_count <= stage.plan.batch_size
+        and stage.number == stage.forecast_number
+    )
+)
+NAMES_A_BASELINE = Condition(
+    lambda stage: stage.settings.baseline is not None,
+    "there is no baseline. Pass --gpu-baseline=DIR, or an empty --gpu-baseline= to record the"
+    " first one.",
+)

@@ -1,1 +1,0 @@
-"""Samples the GPUs, the engine's processes and its temporary storage."""
