@@ -69,7 +69,8 @@ def detectable_drop(pairs: int, gained: int, alpha: float) -> float | None:
     """
     noise = gained / pairs
     reach = math.ceil(5 * math.sqrt(gained))
-    cases, needed = [], 0
+    cases = []
+    needed = 0
     for gains in range(max(0, gained - reach), min(pairs, gained + reach) + 1):
         needed = max(needed, gains)
         while mcnemar(needed, gains) > alpha:

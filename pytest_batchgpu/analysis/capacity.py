@@ -26,7 +26,8 @@ class Capacity(NamedTuple):
 
 
 def capacity_in(step: Step) -> Capacity:
-    size, load = step.batch_size, step.load
+    size = step.batch_size
+    load = step.load
     if not _promises_its_size(step):
         return Capacity(load.fed.running if load and load.fed else None)
     if step.peak_in_flight < size:
@@ -81,7 +82,9 @@ def _without_a_queue(step: Step, load: EngineLoad) -> Capacity:
 
 
 def _when_queuing(step: Step, load: EngineLoad) -> Capacity:
-    size, peak, probe = step.batch_size, load.peak_running, step.probe_load
+    size = step.batch_size
+    peak = load.peak_running
+    probe = step.probe_load
     # An answer of one token is finished before the engine ever counts its record as running.
     held = max(1, load.fed.running) if load.fed else peak
     nearly_full = held >= NEARLY_FULL * size

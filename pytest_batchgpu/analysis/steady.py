@@ -22,7 +22,8 @@ _FEWEST_RECORDS = 120
 
 
 def steady_pace(step: Step, limits: Limits) -> Pace:
-    wave, total = _wave(step), len(step.outcomes)
+    wave = _wave(step)
+    total = len(step.outcomes)
     ends = sorted(outcome.ended_s for outcome in step.outcomes)[wave:-wave]
     if stretches := min(_MOST_STRETCHES, max(0, len(ends) // wave - 1)):
         length = (len(ends) - wave) // stretches
@@ -34,7 +35,8 @@ def steady_pace(step: Step, limits: Limits) -> Pace:
         else:  # Too few to show their own scatter, so go by that of the records' lengths.
             error = _scatter(step) / math.sqrt(stretches * length)
     else:
-        seconds, error = step.elapsed_s / total, _UNSTEADY_ERROR
+        seconds = step.elapsed_s / total
+        error = _UNSTEADY_ERROR
     waits = [outcome.wait_s for outcome in step.outcomes]
     latencies = {50: limits.max_p50, 95: limits.max_p95, 99: limits.max_p99}
     return Pace(
@@ -55,13 +57,15 @@ def records_for_a_pace(like: Step) -> int:
 
     A short step is mostly fill and drain, so a longer one may hold as many as its peak.
     """
-    size, peak = like.batch_size, like.load.peak_running if like.load else 0
+    size = like.batch_size
+    peak = like.load.peak_running if like.load else 0
     return max(_FEWEST_RECORDS, 2 * size, min(6 * size, max(12 * _wave(like), 6 * peak)))
 
 
 def _wave(step: Step) -> int:
     """An engine that queues stays full until fewer records are left than it holds."""
-    found, load = capacity_in(step), step.load
+    found = capacity_in(step)
+    load = step.load
     queued = found.limited_by and load and load.queued_readings > 1
     return min(found.held, step.batch_size) if queued and found.held else step.batch_size
 

@@ -41,7 +41,8 @@ class Finding(NamedTuple):
 
 class _Text:
     def __init__(self, text: str) -> None:
-        self.whole, cut = text, len(text) > 2 * _ENDS_CHARS
+        self.whole = text
+        cut = len(text) > 2 * _ENDS_CHARS
         self.text = f"{text[:_ENDS_CHARS]} {text[-_ENDS_CHARS:]}" if cut else text
         self.sequence = _WORD.findall(self.text.lower())
         self.words = frozenset(self.sequence)
@@ -73,7 +74,8 @@ class Comparison:
 
     def __init__(self, text_pairs: Sequence[TextPair], *, may_change_style: bool = False) -> None:
         """With ``may_change_style``, the newer answers too show what a fluent one is like."""
-        self._pairs, self._may_change_style = text_pairs, may_change_style
+        self._pairs = text_pairs
+        self._may_change_style = may_change_style
         self._controls = [_Text(pair.before) for pair in text_pairs]
         self._place_of = {pair.id: place for place, pair in enumerate(text_pairs)}
         self._places: dict[str, list[int]] = defaultdict(list)
@@ -102,8 +104,11 @@ class Comparison:
     def _compare(self, place: int, pair: TextPair) -> Finding:
         if pair.before == pair.after:
             return Finding(pair, 1.0)
-        before, after, prompt = self._controls[place], _Text(pair.after), _Text(pair.prompt)
-        likeness, ways = self._likeness(before, after), [(before, after), (after, before)]
+        before = self._controls[place]
+        after = _Text(pair.after)
+        prompt = _Text(pair.prompt)
+        likeness = self._likeness(before, after)
+        ways = [(before, after), (after, before)]
         owners = [self._owner(pair, answer, likeness) for answer, _ in ways]
         borrowed = [owner and f"the answer to id {owner.id}" for owner in owners]
         strays = [likeness < _ALIKE and self._strays(*way, prompt) for way in ways]
@@ -148,7 +153,8 @@ class Comparison:
         sides = [(before, self._given_before), (after, self._given_after)]
         faults: list[str | None] = []
         for (answer, ours), (twin, theirs) in (sides, sides[::-1]):
-            copies, twins_copies = ours[answer.whole], theirs[twin.whole]
+            copies = ours[answer.whole]
+            twins_copies = theirs[twin.whole]
             is_common = min(twins_copies, ours[twin.whole]) >= _COMMON
             is_a_label = is_common and len(twin.whole) <= LABEL_CHARS
             is_new = not (theirs[answer.whole] or twin.words <= answer.words)

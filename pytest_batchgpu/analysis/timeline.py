@@ -23,7 +23,8 @@ def last_share_s(step: Step, share: float) -> float:
 def mean_in_flight(step: Step) -> float | None:
     """The effective batch size: records in flight, averaged over the time when there were any."""
     spans = sorted((outcome.started_s, outcome.ended_s) for outcome in step.outcomes)
-    busy, until = 0.0, -math.inf
+    busy = 0.0
+    until = -math.inf
     for start, end in spans:
         busy += max(0.0, end - max(start, until))
         until = max(until, end)
@@ -66,7 +67,8 @@ def scaling_efficiency(steps: Sequence[Step]) -> float | None:
     by_kind = {
         step.kind: {o.id: o.wait_s for o in step.answered} for step in steps if step.finished
     }
-    alone, together = by_kind.get(ONE_REPLICA, {}), by_kind.get(MAIN, {})
+    alone = by_kind.get(ONE_REPLICA, {})
+    together = by_kind.get(MAIN, {})
     shared = alone.keys() & together.keys()
     return (
         sum(alone[id_] for id_ in shared) / sum(together[id_] for id_ in shared) if shared else None

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-_BLOCKS, _FEWEST_BLOCKS = 12, 4
+_BLOCKS = 12
+_FEWEST_BLOCKS = 4
 _SUSPICIOUS, _SURE = 1.0, 4.0
 """Standard errors. A night can be a thousand soaks long, and so multiplies a false trend."""
 _LEAST_RISE = 0.02
@@ -33,7 +34,8 @@ def find_trend(times: Floats, batch_size: int, written: Floats | None = None) ->
     """
     if (line := _through_blocks(times, batch_size)) is None:
         return None
-    count, residual_error = len(line.places), line.mean_error
+    count = len(line.places)
+    residual_error = line.mean_error
     if written is not None:
         # Long answers slow a block down by chance. Where that is the noise, this takes it out.
         per_token = line.values / _block_means(written / written.mean(), count)

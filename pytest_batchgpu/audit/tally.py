@@ -11,7 +11,10 @@ from pytest_batchgpu.audit.replies import State
 from pytest_batchgpu.files.cells import unescaped
 from pytest_batchgpu.routes.models import ModelName
 
-_ANSWERED, _FAILED, _REPEATED, _IN_ERROR_FILE = 1, 2, 4, 8
+_ANSWERED = 1
+_FAILED = 2
+_REPEATED = 4
+_IN_ERROR_FILE = 8
 
 
 class Audit(Struct, kw_only=True):

@@ -49,9 +49,11 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
 
 def _values(file: Path) -> Iterator[object]:
     """Yield each line, or each JSON value. By default, SageMaker puts nothing between them."""
-    decode, text = json.JSONDecoder().raw_decode, ""
+    decode = json.JSONDecoder().raw_decode
+    text = ""
     for piece in read_lines(file, damaged_ok=True, split_long=True):
-        text, place = text + piece, 0
+        text = text + piece
+        place = 0
         while (place := _SPACE.match(text, place).end()) < len(text):  # type: ignore[union-attr]
             if text[place] not in '{["' or _is_csv(text, place):
                 yield text[place:]

@@ -20,7 +20,9 @@ _WITHOUT_HTTP = ("vllm", "transformers")
 
 
 def of_the_pace(stage: StageEvidence, settings: Window, job: JobModel) -> Iterator[str]:
-    run, plan, pace = stage.run, stage.plan, job.pace
+    run = stage.run
+    plan = stage.plan
+    pace = job.pace
     longer = "Raise window.soak_budget." if plan.soak_ends_early else "Give the stage a soak."
     was_the_whole_night = plan.soak_ends_early and len(stage.pace_step.ids) >= job.records
     error = pace.relative_error(job.lengths)
@@ -45,7 +47,8 @@ def of_the_pace(stage: StageEvidence, settings: Window, job: JobModel) -> Iterat
 
 def of_the_requests(stage: StageEvidence) -> Iterator[str]:
     """List how the night's requests may differ from the rehearsed ones."""
-    settings, step = stage.run.settings, stage.pace_step
+    settings = stage.run.settings
+    step = stage.pace_step
     command = str(settings.job.command)
     largest = max(each.batch_size for each in settings.stage)
     if largest != step.batch_size and settings.job.command is None:
@@ -70,7 +73,8 @@ def of_the_requests(stage: StageEvidence) -> Iterator[str]:
 def of_the_night(
     stage: StageEvidence, settings: Window, night: Night, job: JobModel, found: Forecast
 ) -> Iterator[str]:
-    run, p95 = stage.run, found.forecast_s["p95"]
+    run = stage.run
+    p95 = found.forecast_s["p95"]
     if p95 <= job.deadline_s < p95 + found.spent_s["records"] * (job.hidden_slowdown - 1):
         yield (
             "That the engine keeps its pace all night: a slowdown too slight for this rehearsal to"

@@ -58,7 +58,8 @@ def parts_of(step: Step, kind: Kind) -> list[Part]:
 
 def worth_showing(stage: StageEvidence, step: Step) -> list[Part]:
     """Return any fields, and the classes if they have a floor or the task looks like labelling."""
-    fields, classes = parts_of(step, "field"), parts_of(step, "class")
+    fields = parts_of(step, "field")
+    classes = parts_of(step, "class")
     few = 1 < len(classes) <= min(_MOST_CLASSES, step.scored / _RECORDS_A_CLASS)
     labels = few and not fields and stage.run.settings.dataset != "practice"
     return fields + classes if labels or _floors(stage, "class") is not None else fields
@@ -69,7 +70,8 @@ def floors_met(stage: StageEvidence, step: Step, alpha: float) -> Iterator[Verdi
     for kind in _MARKS:
         if (floors := _floors(stage, kind)) is None:
             continue
-        setting, parts = f"gates.min_{kind}_accuracy", parts_of(step, kind)
+        setting = f"gates.min_{kind}_accuracy"
+        parts = parts_of(step, kind)
         if step.kind is MAIN:
             yield from _absent(stage, kind, floors, [part.name for part in parts])
         for part in parts:

@@ -68,7 +68,8 @@ def since_the_onset(flags: Sequence[bool], stretch: Stretch) -> int:
     """Count the latest canaries, back to a run of clean ones too long for the fault to hide in."""
     found = clean = 0
     for count, flagged in enumerate(reversed(flags), 1):
-        found, clean = found + flagged, 0 if flagged else clean + 1
+        found = found + flagged
+        clean = 0 if flagged else clean + 1
         least_rate = wilson(found, count - clean, 0.99)[0] if found else 0
         if count > stretch.size and (1 - min(0.5, least_rate)) ** clean < _MISSED_ONSET:
             return count

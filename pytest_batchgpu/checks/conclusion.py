@@ -137,7 +137,8 @@ def conclude(run: Run, session: SessionRecord, verdicts: Sequence[Verdict]) -> C
 
 def _claim(stage: StageEvidence) -> tuple[int | None, str]:
     """Return the batch size that a passed stage may claim, and a sentence that says so."""
-    size, passed = stage.plan.batch_size, "is the largest that passed"
+    size = stage.plan.batch_size
+    passed = "is the largest that passed"
     try:
         found = capacity_in(emptiest_step(stage))
     except NoEvidence:
@@ -162,7 +163,8 @@ def _largest_fully_judged(stages: Plan, missing: Sequence[str]) -> PlannedStage 
 
 
 def _never_tested(run: Run) -> Iterator[str]:
-    limits, asked = run.settings.limits, run.plan[: run.through]
+    limits = run.settings.limits
+    asked = run.plan[: run.through]
     if run.has_gold and not limits.min_accuracy:
         yield (
             "That accuracy is good enough: with no accuracy floor, only a broken engine fails."

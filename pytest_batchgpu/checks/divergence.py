@@ -26,7 +26,9 @@ def against_the_probe(stage: StageEvidence, alpha: float) -> Verdict:
 
 
 def _verdicts(stage: StageEvidence, alpha: float) -> Iterator[Verdict]:
-    run, limits, probe = stage.run, stage.limits, stage.run.baseline_probe
+    run = stage.run
+    limits = stage.limits
+    probe = stage.run.baseline_probe
     old = Answers.of_probe(probe)
     new = Answers.of(stage, stage.main.outcomes)
     shared = [new.outcomes[id_] for id_ in new.shared_with(old)]

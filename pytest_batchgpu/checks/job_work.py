@@ -35,8 +35,10 @@ def judge_work(stage: StageEvidence, work: Work) -> Verdict:
 
 
 def above_the_floor(work: Work, floor: float, *, exact: bool) -> Verdict:
-    total, right = len(work.answers), sum(bool(each.correct) for each in work.answers)
-    share, ok = right / total, (right / total if exact else wilson(right, total)[1]) >= floor
+    total = len(work.answers)
+    right = sum(bool(each.correct) for each in work.answers)
+    share = right / total
+    ok = (right / total if exact else wilson(right, total)[1]) >= floor
     whose = f"saved ({one_line(work.field, 60)})" if work.field else "got from the engine"
     side = "which reaches" if share >= floor else "below"
     message = (
@@ -51,7 +53,8 @@ def above_the_floor(work: Work, floor: float, *, exact: bool) -> Verdict:
 def _with_gold(stage: StageEvidence, work: Work) -> Iterator[Verdict]:
     if not work.answers:
         return
-    main, limits = stage.main, stage.limits
+    main = stage.main
+    limits = stage.limits
     usual = DEFAULT_FLOOR if limits.min_field_accuracy is None else 0.0
     exact = is_judged_exactly(stage, main) and len(work.answers) >= len(main.ids)
     floor = usual if limits.min_accuracy is None else limits.min_accuracy
@@ -63,7 +66,8 @@ def _with_gold(stage: StageEvidence, work: Work) -> Iterator[Verdict]:
 
 def _without_gold(stage: StageEvidence, work: Work) -> Iterator[Verdict]:
     """Compare the replies' format with the stage's, and any labels with its labels."""
-    before, alpha = {each.id: each for each in stage.main.answered}, alpha_of(stage.run) / 2
+    before = {each.id: each for each in stage.main.answered}
+    alpha = alpha_of(stage.run) / 2
     replies = [reply for reply in work.replies if reply.id in before]
     if not replies:
         return

@@ -59,9 +59,11 @@ def by_token_scores(step: Step, control: Control, alpha: float) -> Verdict:
 
 def few_corrupt(step: Step, control: Control, alpha: float, whose: str = "") -> Verdict:
     """``whose`` names the engine of the ``control``, if that is not the step's own."""
-    total, limit = len(step.scores) + step.unchanged, control.max_margin
+    total = len(step.scores) + step.unchanged
+    limit = control.max_margin
     corrupt = sorted((s for s in step.scores if s.worst > limit), key=lambda s: -s.worst)
-    in_control, controls = sum(s.worst > limit for s in control.scores), len(control.scores)
+    in_control = sum(s.worst > limit for s in control.scores)
+    controls = len(control.scores)
 
     def p_value(count: int) -> float:
         unlike_control = fisher(in_control, controls, count, total) if in_control else 0
@@ -105,7 +107,8 @@ def _no_drift(step: Step, control: Control, alpha: float) -> Verdict:
     """
     ours = [each.mean for each in step.scores] + [0.0] * step.unchanged
     theirs = [each.mean for each in control.scores]
-    mean, usual = statistics.fmean(ours), statistics.fmean(theirs)
+    mean = statistics.fmean(ours)
+    usual = statistics.fmean(theirs)
     limit = max(LEAST_DRIFT, DRIFT_OVER_NOISE * usual)
     middle = statistics.fmean(ours + theirs)
     high, theirs_high = (sum(each > middle for each in means) for means in (ours, theirs))

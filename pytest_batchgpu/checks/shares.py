@@ -83,7 +83,8 @@ def share_within(
     )
     if allowance and not rule.meets(share):
         summary += f" Its records are hard ones, which accounts for {allowance * 100:.1f} points."
-    lines, unproven = [summary], []
+    lines = [summary]
+    unproven = []
     if not ok:
         lines = [f"{summary} {rule.fix}".strip(), *rule.examples(step.outcomes)]
     elif not rule.meets(share):
@@ -107,7 +108,8 @@ def share_in_stretches(step: Step, rule: ShareLimit, alpha: float) -> Iterator[V
     unit = step.batch_size if rule.in_bursts else 1
 
     def p_value(flags: list[bool | None]) -> float:
-        bad, total = flags.count(not rule.is_floor), len(flags) - flags.count(None)
+        bad = flags.count(not rule.is_floor)
+        total = len(flags) - flags.count(None)
         return at_least(bad // unit, math.ceil(total / unit), allowed)
 
     if stretch := bad_stretch(step, alpha, rule.counts, p_value):

@@ -33,7 +33,8 @@ _LIMITS = (
 
 def main(*, folder: Path, assignments: Sequence[str]) -> int:
     """Judge a saved run again. Its evidence is not changed, so --set lasts for one call."""
-    run, session = read_run(folder), read_session(folder)
+    run = read_run(folder)
+    session = read_session(folder)
     # Never overwrite baseline.json: the user may have committed it.
     if not (folder / "baseline.json").exists():
         write_baseline(folder, run, session)

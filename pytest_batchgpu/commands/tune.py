@@ -21,7 +21,9 @@ from pytest_batchgpu.tune.runs import Runs
 from pytest_batchgpu.tune.search import Search
 from pytest_batchgpu.tune.setup import Setup
 
-_LOCK, _RESULT, _BEST = ".batchgpu.lock", "tune.json", "best.toml"
+_LOCK = ".batchgpu.lock"
+_RESULT = "tune.json"
+_BEST = "best.toml"
 
 
 def main(*, config: Path | None, out: Path, assignments: Sequence[str]) -> int:
@@ -39,7 +41,8 @@ def main(*, config: Path | None, out: Path, assignments: Sequence[str]) -> int:
         for name in (_BEST, "summary.md", "report.html"):
             (out / name).unlink(missing_ok=True)
         search.run()
-        result, lines = search.result, [f"Report: {out / 'report.html'}"]
+        result = search.result
+        lines = [f"Report: {out / 'report.html'}"]
         if best := search.best:
             write_atomically(out / _BEST, as_toml(best, out))
             lines.append(f"Settings: {out / _BEST}")

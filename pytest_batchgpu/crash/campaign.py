@@ -11,15 +11,19 @@ from pytest_batchgpu.evidence.trials import Gaps
 
 FULL_SEARCH = 10
 """With fewer schedules than this, some faults are left out, and so are the file operations."""
-DEFAULT_SCHEDULES, SCHEDULES_OF_THE_BUILTIN_JOB = 15, 5
+DEFAULT_SCHEDULES = 15
+SCHEDULES_OF_THE_BUILTIN_JOB = 5
 MAX_SHRINK_TRIALS = 12
 
 
 class Campaign:
     def __init__(self, trials: TrialCache) -> None:
-        self._trials, self._evidence = trials, trials.evidence
-        self._job, self._seed = trials.job.settings.job, trials.job.settings.seed
-        self._records, self._replayed = len(trials.job.records), trials.job.proxy is not None
+        self._trials = trials
+        self._evidence = trials.evidence
+        self._job = trials.job.settings.job
+        self._seed = trials.job.settings.seed
+        self._records = len(trials.job.records)
+        self._replayed = trials.job.proxy is not None
         self._torn = self._job.torn_line or self._evidence.builtin_job
         usual = SCHEDULES_OF_THE_BUILTIN_JOB if self._evidence.builtin_job else DEFAULT_SCHEDULES
         # Without replay, every schedule costs GPU time.
@@ -92,7 +96,8 @@ class Campaign:
                     return
                 if len(self._trials.result(schedule)[0].stops) == len(schedule):
                     gaps.hit += 1
-                    was_unsafe, is_unsafe = is_unsafe, self._trials.fails(schedule)
+                    was_unsafe = is_unsafe
+                    is_unsafe = self._trials.fails(schedule)
                     if was_unsafe and not is_unsafe:
                         return
                     break

@@ -22,7 +22,9 @@ _ERRORS = {
     "429-retry-after": (429, "too many requests"),
     "500": (500, "internal error"),
 }
-_REORDERED_GROUPS, _QUIET_S, _GAP_S = 12, 0.02, 0.003
+_REORDERED_GROUPS = 12
+_QUIET_S = 0.02
+_GAP_S = 0.003
 
 
 class Faults:
@@ -51,7 +53,8 @@ class Faults:
         """A job that is started again finds a healthy engine, but for the refused records."""
         if self.struck_this_start:
             self._waiting = [each for each in self._waiting if each[0] not in self.struck.values()]
-        self.struck_this_start, self._retry_at = False, {}
+        self.struck_this_start = False
+        self._retry_at = {}
 
     def due_for(self, record: str) -> Kind | None:
         kind: Kind
@@ -66,7 +69,8 @@ class Faults:
                 self._retry_at[record] = time.monotonic() + 0.9 * RETRY_AFTER_S
         else:
             return None
-        self.struck[record], self.struck_this_start = kind, True
+        self.struck[record] = kind
+        self.struck_this_start = True
         if kind == "400":
             self.refusals[record] += 1
         return kind
@@ -96,7 +100,8 @@ class Faults:
         """While reordering, collect calls until none comes, and let the last go first."""
         if not self._groups_left:
             return
-        turn, held = asyncio.Event(), self._held
+        turn = asyncio.Event()
+        held = self._held
         held.append((arrival, turn))
         asyncio.get_running_loop().call_later(_QUIET_S, self._release, held, len(held))
         await turn.wait()

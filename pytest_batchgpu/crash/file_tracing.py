@@ -35,7 +35,8 @@ def can_trace() -> bool:
 
 async def trace(channel: socket.socket, is_due: IsDue) -> None:
     """Let operations through until one is due. The job then stands still, just before it."""
-    loop, pending = asyncio.get_running_loop(), b""
+    loop = asyncio.get_running_loop()
+    pending = b""
     channel.setblocking(False)
     with contextlib.suppress(ConnectionError):
         while piece := await loop.sock_recv(channel, 2**16):

@@ -43,7 +43,8 @@ class Filing:
         return len(by_text | ({*saved} if self.columns else set()) - {*self.misfiled(saved)})
 
     def is_traced_by_its_text(self, saved: Saved) -> bool:
-        said, own = self._said(), 0
+        said = self._said()
+        own = 0
         everything = "".join(said.values())
         for id_, values in saved.items():
             answer = said.get(id_, "")
@@ -76,7 +77,8 @@ class Filing:
 
         ``reference`` is what the job saved with no stop. ``replay`` returns None when out of time.
         """
-        ids, rng = list(self._prompts), random.Random(seed)
+        ids = list(self._prompts)
+        rng = random.Random(seed)
         for first, second in self._pairs_of_replies(reference):
             accused: dict[str, list[str]] | None = None
             for share in _SHARES:
@@ -85,13 +87,15 @@ class Filing:
                     return []
                 found = _against_the_lots(saved, ids, chosen)
                 if accused is None and found and not any(found.values()):
-                    self.columns, self._reference = list(found), reference
+                    self.columns = list(found)
+                    self._reference = reference
                     return []
                 accused = {
                     c: found[c] for c in (found if accused is None else accused) if found.get(c)
                 }
                 if not accused:
-                    self.columns, self._reference = [c for c in found if not found[c]], reference
+                    self.columns = [c for c in found if not found[c]]
+                    self._reference = reference
                     break
             if accused:
                 return max(accused.values(), key=len)

@@ -94,10 +94,12 @@ class CrashHarness:
         with self._set_up(settings, workload, records, batch_size) as job:
             trials = TrialCache(job, workload, self._run, on_trial)
             Campaign(trials).run()
-        evidence, calls = trials.evidence, job.proxy.calls if job.proxy else None
+        evidence = trials.evidence
+        calls = job.proxy.calls if job.proxy else None
         evidence.untraced_calls = len(calls.untraced) if calls else 0
         if trials.live.saved and not evidence.builtin_job:
-            field, redact = settings.job.answer_field, Redactor(settings)
+            field = settings.job.answer_field
+            redact = Redactor(settings)
             evidence.work = work_of(trials.live.saved, job.records, workload, calls, field, redact)
         return evidence
 
@@ -139,7 +141,8 @@ class CrashHarness:
         from pytest_batchgpu.crash.proxy import Proxy
         from pytest_batchgpu.crash.subject import JobUnderTest
 
-        job, redact = settings.job, Redactor(settings)
+        job = settings.job
+        redact = Redactor(settings)
         command = settings.job.command or BUILTIN_JOB
         own_prompts = _takes("rows", command)
         # Calls are traced to records by their question, so two records must not share one.

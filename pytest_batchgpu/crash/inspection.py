@@ -44,7 +44,10 @@ def inspect_output(
     contents: Contents, ids: Sequence[str], dealings: Dealings | None, folder: Path
 ) -> Inspection:
     """A row counts as failed if its record's calls all failed, whatever the row holds."""
-    tally, saved, invented, reported = Tally(ids), {}, [], set[str]()
+    tally = Tally(ids)
+    saved = {}
+    invented = []
+    reported = set[str]()
     for file, result in contents.rows:
         id_ = tally.own_spelling(result.id)
         row = structs.replace(result.row, fields=contents.reader.beside_id(result.row))

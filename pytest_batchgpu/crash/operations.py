@@ -28,7 +28,8 @@ class Follower:
         self.arm(None)
 
     def arm(self, stop: Stop | None) -> None:
-        self._stop, self._seen = stop if stop and stop.moment == "between" else None, 0
+        self._stop = stop if stop and stop.moment == "between" else None
+        self._seen = 0
 
     def is_due_at(self, thread: int, operation: str, path: str) -> bool:
         if PurePath(path).parts[:1] == ("scratch",):

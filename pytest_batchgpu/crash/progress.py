@@ -31,8 +31,10 @@ class Progress:
         """For each stop, the records that were finished by then and have not been done again."""
 
     def arm(self, stop: Stop | None) -> None:
-        self._stop, self.due = stop, False
-        self._begun, self._ended = set(), set()
+        self._stop = stop
+        self.due = False
+        self._begun = set()
+        self._ended = set()
         self.moved_at = time.monotonic()
         self.first_move_at = None
         self.responses_allowed.set()
@@ -79,7 +81,8 @@ class Progress:
             stop.kept = len(kept)
 
     def make_stop_due(self) -> None:
-        self._stop, self.due = None, True
+        self._stop = None
+        self.due = True
         self.working_s = self.moved_at - (self.first_move_at or self.moved_at)
         self.responses_allowed.clear()
 
@@ -118,4 +121,5 @@ class OutputWatch:
         for record in ids - self._ids:
             self._progress.begin(record)
             self._progress.end(record)
-        self._signature, self._ids = signature, ids
+        self._signature = signature
+        self._ids = ids

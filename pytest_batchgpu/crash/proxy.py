@@ -35,7 +35,9 @@ class Proxy(Frontend):
 
     def follow(self, progress: Progress, faults: Faults, instead: Mapping[str, Reply]) -> None:
         """Start on a new trial. The engine's answers are replayed, or those ``instead`` of them."""
-        self._progress, self._faults, self._instead = progress, faults, instead
+        self._progress = progress
+        self._faults = faults
+        self._instead = instead
         self.count = 0
         self.distinct: set[bytes] = set()
 
@@ -44,7 +46,9 @@ class Proxy(Frontend):
         self._callers += 1
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
-        progress, faults, callers = self._progress, self._faults, self._callers
+        progress = self._progress
+        faults = self._faults
+        callers = self._callers
         body = await read_body(request)
         if self.down or callers != self._callers:
             return await respond(request, _UNAVAILABLE, body)
@@ -80,7 +84,8 @@ class Proxy(Frontend):
         try:
             reply = await self._engine.send(Request(path, body))
         except EngineError as error:
-            self.engine_error, reply = error, _UNAVAILABLE
+            self.engine_error = error
+            reply = _UNAVAILABLE
         if reply.status == 200:
             self.calls.add(path, body, reply)
         else:

@@ -55,5 +55,6 @@ def _parse_stop(text: str) -> Stop:
             f"job.schedule has no stop {text!r}. Write KIND@MOMENT, such as kill@after:40, with"
             f" a kind from {', '.join(KINDS)} and the moment start, during:N, after:N or end."
         )
-    kind, moment = cast(Kind, found[1]), cast(Moment, found[2] or found[3])
+    kind = cast(Kind, found[1])
+    moment = cast(Moment, found[2] or found[3])
     return Stop(kind, moment, int(found[4] or 1), bool(found[5]))

@@ -62,7 +62,8 @@ class Start:
     ) -> None:
         for name in ("state", "scratch"):
             (folder / name).mkdir(exist_ok=True)
-        command, self.follower = job.command_in(folder), follower
+        command = job.command_in(folder)
+        self.follower = follower
         self._channel, theirs = socket.socketpair()
         with theirs:
             if follower and follower.exact:

@@ -29,10 +29,12 @@ def timing_of(
 
 def _seconds_per_record(trial: Trial, progress: Progress, starts: list[float]) -> float | None:
     """Divide the mean latency by the mean number in flight, up to the last start (Little's law)."""
-    began, ended = progress.began_at, progress.ended_at
+    began = progress.began_at
+    ended = progress.ended_at
     if not ended:
         return None
-    first, last = starts[0], starts[-1]
+    first = starts[0]
+    last = starts[-1]
     if trial.calls is None:  # It loads its own model, so only its saved rows show its progress.
         later = sum(moment > first + _AT_ONCE_S for moment in starts)
         return (last - first) / later if 2 * later >= len(starts) else trial.elapsed_s / len(ended)

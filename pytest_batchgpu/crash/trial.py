@@ -27,7 +27,8 @@ OUTAGE_S = 1.0
 _POLL_S = 0.005
 _SETTLE_S = {True: 0.25, False: 0.03}
 """Time for the job to act on what it was sent before the stop, live and on replay."""
-_MANY_REFUSALS, _STUCK_S = 10, 15.0
+_MANY_REFUSALS = 10
+_STUCK_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,9 @@ class TrialRun:
         """The rows that hold an answer in the end."""
         self.gaps: list[Gap] = []
         """Between the file operations of the job's last start."""
-        self._job, self._schedule, self._how = job, schedule, how
+        self._job = job
+        self._schedule = schedule
+        self._how = how
         self._folder = Path(tempfile.mkdtemp(dir=job.input.parent))
         self._output = JobOutput(self._folder / OUTPUT, job.settings.job, job.id_field)
         self._watch = None if job.proxy else OutputWatch(self._output, self.progress)
@@ -109,7 +112,8 @@ class TrialRun:
         return self._start.child
 
     async def _until_due_or_ended(self, child: Child) -> str | None:
-        proxy, progress = self._job.proxy, self.progress
+        proxy = self._job.proxy
+        progress = self.progress
         while True:
             ended = child.status is not None
             if self._watch:
@@ -139,7 +143,8 @@ class TrialRun:
 
     async def _apply(self, stop: Stop, child: Child) -> bool:
         """Make the stop, and return whether the trial goes on. If not, the job ended by itself."""
-        proxy, progress = self._job.proxy, self.progress
+        proxy = self._job.proxy
+        progress = self.progress
         if proxy and stop.moment not in ("end", "between"):
             await asyncio.sleep(_SETTLE_S[self._how.live])
         evidence = StopEvidence(stop=str(stop), at_s=self._now(), working_s=progress.working_s)
@@ -210,7 +215,9 @@ class TrialRun:
         self.progress.responses_allowed.set()
 
     def _result(self, failure: str | None) -> Trial:
-        proxy, progress, ids = self._job.proxy, self.progress, self._job.ids
+        proxy = self._job.proxy
+        progress = self.progress
+        ids = self._job.ids
         trial = Trial(
             schedule=format_schedule(self._schedule),
             live=self._how.live,
@@ -224,11 +231,13 @@ class TrialRun:
         try:
             contents = self._output.read()
         except Unreadable as error:
-            trial.failure, trial.unreadable = failure or f"Its output cannot be read. {error}", True
+            trial.failure = failure or f"Its output cannot be read. {error}"
+            trial.unreadable = True
             return trial
         dealings = None
         if proxy:
-            struck, all_traced = self._faults.struck, not proxy.calls.untraced
+            struck = self._faults.struck
+            all_traced = not proxy.calls.untraced
             dealings = Dealings(progress.began_at, progress.finished, struck, all_traced)
         audit, self.saved, invented, reported = inspect_output(
             contents, ids, dealings, self._folder
@@ -238,12 +247,12 @@ class TrialRun:
             trial.left_undone = len({*audit.missing} - self._faults.refusals.keys())
         else:
             trial.missing = Ids.of(audit.missing)
-        trial.duplicated, trial.failed = (
-            Ids.of(sorted(audit.duplicated)),
-            Ids.of(sorted(audit.failed)),
-        )
-        trial.unexpected, trial.torn = Ids.of(audit.unexpected), audit.torn
-        trial.invented, trial.reported = Ids.of(invented), Ids.of(reported)
+        trial.duplicated = Ids.of(sorted(audit.duplicated))
+        trial.failed = Ids.of(sorted(audit.failed))
+        trial.unexpected = Ids.of(audit.unexpected)
+        trial.torn = audit.torn
+        trial.invented = Ids.of(invented)
+        trial.reported = Ids.of(reported)
         return trial
 
     def _now(self) -> float:

@@ -27,7 +27,8 @@ class TrialCache:
         )
         self.exact = job.settings.job.trace
         """Whether the job's file operations are traced, if the machine allows that."""
-        self._run, self._on_trial = run, on_trial
+        self._run = run
+        self._on_trial = on_trial
         self._runs: dict[Schedule, tuple[Trial, TrialRun]] = {}
         prompts = {r.id: "\n".join(prompt_parts(workload.request(r))) for r in job.records}
         self._filing = Filing(job.proxy.calls, prompts) if job.proxy else None

@@ -31,7 +31,8 @@ _NOT_THE_REQUESTS_OWN = {
     "stream",
     "stream_options",
 }
-_KEPT_CHARS, _MOST_DIFFERENCES = 80, 5
+_KEPT_CHARS = 80
+_MOST_DIFFERENCES = 5
 _NEARLY_ALL = 0.95
 
 
@@ -58,7 +59,8 @@ def work_of(
     texts = columns[field] if field else {}
     is_doubtful = field is None or len(columns) > 1 or _is_a_code(texts, replies, known, workload)
     if is_doubtful and (field is None or right(texts) < right(replies) / 2):
-        field, texts = None, replies
+        field = None
+        texts = replies
     requests = [(known[id_], answer.request) for id_, answer in answers.items()]
     return Work(
         field=field,
@@ -70,7 +72,8 @@ def work_of(
 
 def _judge(record: Record, text: str, workload: Workload, redact: Redactor) -> SavedAnswer:
     """A job may have taken the answer out of its text already, where the scorer cannot find it."""
-    score, expected = workload.score(text, record), workload.expected(record)
+    score = workload.score(text, record)
+    expected = workload.expected(record)
     is_bare = expected is not None and _tidy(text) == _tidy(expected)
     shown = redact(text.strip())[:_KEPT_CHARS]
     return SavedAnswer(record.id, shown, is_bare or score.correct, score.answer is not None)
@@ -86,7 +89,8 @@ def _columns(
     """Return the texts of each column that could be the answer."""
     columns: defaultdict[str, Texts] = defaultdict(dict)
     for id_, record in known.items():
-        row, given = saved[id_], {as_text(each).strip() for each in record.fields.values()}
+        row = saved[id_]
+        given = {as_text(each).strip() for each in record.fields.values()}
         given -= {record.answer}
         if named:
             columns[named][id_] = _text_in(value_at(row, named))

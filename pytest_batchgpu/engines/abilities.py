@@ -22,7 +22,8 @@ class Abilities:
             )
 
     def _objection(self, path: str, body: Body) -> str | None:
-        kind, route = self._kind, route_at(path)
+        kind = self._kind
+        route = route_at(path)
         is_text = route is not None and route.streams
         if not (is_text or kind.all_routes):
             return f"the engine does not serve {path}"

@@ -42,7 +42,8 @@ def gpus_per_replica(settings: Settings) -> int:
 
 def replica_shares(settings: Settings, visible: Sequence[Gpu]) -> list[Sequence[Gpu]]:
     """Divide the visible GPUs among the replicas, in order. Raises InputError if too few."""
-    each, replicas = gpus_per_replica(settings), settings.replicas
+    each = gpus_per_replica(settings)
+    replicas = settings.replicas
     if visible and replicas * each > len(visible):
         raise InputError(
             f"{replicas} replicas with {each} GPUs each need more than the {len(visible)} visible"

@@ -96,14 +96,16 @@ class OfflineEngine(Engine):
 
     async def gauges(self) -> Gauges | None:
         """The fullest moment since the last call, which polling alone could miss."""
-        fullest, self._fullest = self._fullest, None
+        fullest = self._fullest
+        self._fullest = None
         return fullest or self._latest
 
     async def render(self, body: Body) -> str | None:
         return (await self._call("render", body=body)).get("text")
 
     async def score(self, tokens: Tokens) -> list[TokenScore] | None:
-        prompt, output = [*tokens.prompt], [*tokens.output]
+        prompt = [*tokens.prompt]
+        output = [*tokens.output]
         answer = await self._call("score", prompt=prompt, output=output, model=tokens.model)
         return [TokenScore(*row) for row in answer.get("scores", ())] or None
 

@@ -83,7 +83,8 @@ class OpenAIEngine(Engine):
         self._takes_salt = self._is_vllm or is_from("sglang")
         # SGLang's gauges get their first values with its first request.
         self._has_gauges = parse_gauges(metrics.body) is not None or b"sglang:" in metrics.body
-        self._fields, self._models = {"model": model}, list(models)
+        self._fields = {"model": model}
+        self._models = list(models)
         version = _json(await self.get("/version")).get("version")
         limit = card.get("max_model_len")
         return EngineInfo(

@@ -147,7 +147,8 @@ def _reply_for(request: Request, result: Completion, model: str) -> Reply:
     chat = request.path != COMPLETIONS.path
     choices = [as_json(each, index, chat=chat) for index, each in enumerate(result.every_choice)]
     fields: Body = {"choices": choices}
-    read, written = result.prompt_tokens, result.output_tokens
+    read = result.prompt_tokens
+    written = result.output_tokens
     if read or written:
         fields["usage"] = {
             "prompt_tokens": read or 0,

@@ -37,7 +37,8 @@ def offline(setup: EngineSetup) -> OfflineEngine:
 
 
 def serve(setup: EngineSetup) -> ServerEngine:
-    settings, spawn = _fitted(setup.settings), setup.spawn
+    settings = _fitted(setup.settings)
+    spawn = setup.spawn
     python = settings.engine_python or sys.executable
     serve = [python, "-m", "vllm.entrypoints.cli.main", "serve", str(settings.model)]
     command = [*serve, *_flags(settings), "--host", "127.0.0.1", "--port"]

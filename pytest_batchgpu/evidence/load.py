@@ -51,7 +51,8 @@ def summarise_load(readings: Sequence[Reading], batch_size: int) -> EngineLoad |
         return None
     before, *during = (reading.gauges for reading in readings)
     fed = [gauges for gauges, sent in readings[1:] if sent >= batch_size or gauges.waiting]
-    peak, last = max(each.running for each in during), during[-1].preemptions
+    peak = max(each.running for each in during)
+    last = during[-1].preemptions
     return EngineLoad(
         readings=len(during),
         queued_readings=sum(each.waiting > 0 for each in during),

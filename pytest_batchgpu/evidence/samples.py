@@ -84,7 +84,8 @@ class Thinned:
     def __init__(self, limit: int) -> None:
         self.kept: list[Sample] = []
         self.seen = 0
-        self._limit, self._stride = limit, 1
+        self._limit = limit
+        self._stride = 1
 
     def add(self, sample: Sample) -> None:
         if self.seen % self._stride == 0:

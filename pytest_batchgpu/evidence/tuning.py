@@ -7,7 +7,8 @@ import math
 
 from msgspec import Struct
 
-_LEAST_GAIN, _SURE = 1.05, 2.5
+_LEAST_GAIN = 1.05
+_SURE = 2.5
 
 
 class Pace(Struct, frozen=True, kw_only=True):

@@ -33,8 +33,10 @@ _encode = msgspec.json.Encoder().encode
 class RunWriter:
     def __init__(self, run: Run, session: SessionRecord, home: Path) -> None:
         """Take the folder that the ``out`` setting names, or else make a new one in ``home``."""
-        self._run, self._session = run, session
-        out, baseline = run.settings.out, run.settings.baseline
+        self._run = run
+        self._session = session
+        out = run.settings.out
+        baseline = run.settings.baseline
         try:
             self.folder = _claim(Path(out), baseline) if out else _new_folder(home)
             self._lock = filelock.FileLock(self.folder / _LOCK)

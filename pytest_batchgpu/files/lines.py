@@ -25,7 +25,8 @@ def read_lines(path: Path, *, damaged_ok: bool = False, split_long: bool = False
     do not decode are replaced, and a compressed file that is cut short ends in a broken line.
     With ``split_long``, a line that is too long comes in pieces.
     """
-    number, errors = 0, "replace" if damaged_ok else "surrogateescape"
+    number = 0
+    errors = "replace" if damaged_ok else "surrogateescape"
     try:
         with path.open("rb") as file, _as_text(io.BufferedReader(file), errors) as text:
             while line := text.readline(_PEEK_CHARS if split_long else MAX_LINE + 1):
@@ -71,7 +72,8 @@ def join_lines(path: Path, lines: Iterable[str], limit: int) -> str:
 
 def peek(lines: Iterator[str], count: int) -> list[str]:
     """Take up to ``count`` lines, but few if they are huge."""
-    head, size = [], 0
+    head = []
+    size = 0
     for line in itertools.islice(lines, count):
         head.append(line)
         size += len(line)

@@ -30,7 +30,8 @@ def job_slowdown(stage: StageEvidence, pace: MeasuredPace, batch_size: int) -> S
 
 def _on_the_real_input(timing: Timing, pace: MeasuredPace, batch_size: int) -> Slowdown:
     ours_s = float(pace.at(np.array(timing.lengths, float)).mean()) / batch_size
-    times, stretches = (timing.seconds_per_record or 0) / ours_s, timing.stretches_s
+    times = (timing.seconds_per_record or 0) / ours_s
+    stretches = timing.stretches_s
     if times < _SLOWER_WHEN_TIMED:
         return Slowdown()
     if len(stretches) < 2 or not any(stretches):
@@ -41,7 +42,8 @@ def _on_the_real_input(timing: Timing, pace: MeasuredPace, batch_size: int) -> S
 
 def _in_its_crash_trial(stage: StageEvidence) -> float:
     """Compare with the time that the main step took to finish as many records."""
-    resume, main = stage.saved.resume, stage.main
+    resume = stage.saved.resume
+    main = stage.main
     if resume is None or resume.builtin_job or not (resume.trials and resume.trials[0].stops):
         return 1.0
     stop = resume.trials[0].stops[0]

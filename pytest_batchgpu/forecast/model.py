@@ -33,7 +33,8 @@ def job_model(stage: StageEvidence, step: Step, window: Window, night: Night) ->
         raise NoEvidence(
             "No evidence: a paced stage does not keep the engine full. Give it a soak."
         )
-    run, real = stage.run, stage.run.real_input
+    run = stage.run
+    real = stage.run.real_input
     resume = stage.saved.resume
     restarts = [
         s for trial in (resume.trials if resume else []) for s in trial.stops if s.restarted_s
@@ -91,7 +92,8 @@ def _records_since(stage: StageEvidence, step: Step) -> float:
         return -half
     steps = [each for saved in stage.run.stages for each in saved.steps]
     later = sum(len(each.outcomes) for each in steps if each.started_s > step.started_s)
-    resume, timing = stage.saved.resume, stage.saved.timing
+    resume = stage.saved.resume
+    timing = stage.saved.timing
     by_the_job = resume.trials[0].records if resume and resume.trials else 0
     return half + later + by_the_job + (len(timing.lengths) if timing else 0)
 
@@ -154,7 +156,8 @@ def _costs(stage: StageEvidence, window: Window, job: JobModel) -> dict[str, Cos
 
     If both prices are given, only the spot machine is interrupted.
     """
-    main, spot = stage.main, window.spot_price_per_hour
+    main = stage.main
+    spot = window.spot_price_per_hour
     correct = job.records * main.good / len(main.ids)
     offers = {
         "on demand": (

@@ -19,13 +19,16 @@ _MOST_SHARE, _MOST_SHARE_IF_SLOWING = 1 / 4, 1 / 2
 
 class Settling:
     def __init__(self, run: Run, soak: Step) -> None:
-        window, real = run.settings.window, run.real_input
+        window = run.settings.window
+        real = run.real_input
         self._night = (window.records if window else None) or (real.records if real else 0)
-        self._soak, self._waves = soak, run.settings.feed == "waves"
+        self._soak = soak
+        self._waves = run.settings.feed == "waves"
         self._next_look = 0
 
     def is_over(self) -> bool:
-        soak, sent = self._soak, len(self._soak.ids)
+        soak = self._soak
+        sent = len(self._soak.ids)
         if sent < self._next_look:
             return sent >= self._night
         self._next_look = sent + max(soak.batch_size // 2, sent // 10)
@@ -37,7 +40,8 @@ class Settling:
         so_far = structs.replace(soak, outcomes=whole)
         if not so_far.answered:
             return False
-        pace, share = measure_pace(so_far, waves=self._waves), sent / self._night
+        pace = measure_pace(so_far, waves=self._waves)
+        share = sent / self._night
         elapsed_s = whole[-1].ended_s - soak.started_s
         is_known = (
             (share >= _SHARE_OF_THE_NIGHT or elapsed_s >= _LONG_ENOUGH_S)

@@ -12,7 +12,8 @@ NIGHTS = 4000
 _MAX_INTERRUPTIONS = 3000
 """A job that has not finished after so many is taken never to finish."""
 _DRAIN_BUDGET = 100_000
-_SHORTEST_DRAIN, _ALL_ALIKE = 0.3, 0.01
+_SHORTEST_DRAIN = 0.3
+_ALL_ALIKE = 0.01
 _BETWEEN_RUNS = 0.015
 """The least by which an engine's pace varies from one run to the next, if its records vary so."""
 _BETWEEN_STARTS = 0.2
@@ -146,8 +147,11 @@ def _with_interruptions(
     """Each night's finish, its seconds of kept work by the deadline, and its interruptions."""
     if not job.interruptions_per_s:
         return begins + needed, np.full(NIGHTS, max(0.0, job.deadline_s - begins)), np.zeros(NIGHTS)
-    finish, now = np.full(NIGHTS, np.inf), np.full(NIGHTS, begins)
-    kept, by_deadline, stops = np.zeros(NIGHTS), np.zeros(NIGHTS), np.zeros(NIGHTS)
+    finish = np.full(NIGHTS, np.inf)
+    now = np.full(NIGHTS, begins)
+    kept = np.zeros(NIGHTS)
+    by_deadline = np.zeros(NIGHTS)
+    stops = np.zeros(NIGHTS)
     reload_s = 0.0  # The first load is already in ``begins``.
     for _ in range(_MAX_INTERRUPTIONS):
         life = rng.exponential(1 / job.interruptions_per_s, NIGHTS)

@@ -29,8 +29,10 @@ class GpuClaim:
         note: Callable[[str], None],
         heartbeat: Callable[[], None],
     ) -> None:
-        self._nvml, self._settings = nvml, settings
-        self._note, self._heartbeat = note, heartbeat
+        self._nvml = nvml
+        self._settings = settings
+        self._note = note
+        self._heartbeat = heartbeat
         self._locks: dict[Gpu, GpuLock] = {}
         self._before: dict[str, int] = {}
         """Each GPU's memory in use before it was taken, by UUID."""
@@ -65,7 +67,8 @@ class GpuClaim:
         grown = [gpu for gpu in now if now[gpu] > self._at_start.get(gpu, now[gpu]) + SLACK_BYTES]
         for gpu in grown:
             if gpu not in self._locks and (lock := GpuLock(gpu.uuid)).try_to_take():
-                self._locks[gpu], self._before[gpu.uuid] = lock, self._at_start[gpu]
+                self._locks[gpu] = lock
+                self._before[gpu.uuid] = self._at_start[gpu]
         if self._locks.keys() & grown:
             for gpu in guessed:
                 if gpu in now and now[gpu] <= self._at_start.get(gpu, 0) + SLACK_BYTES:

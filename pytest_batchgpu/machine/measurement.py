@@ -90,7 +90,8 @@ class Measurement:
 
 
 def _figures(sample: Sample) -> dict[str, float | None]:
-    gpus, busy = sample.gpus, sample.utilization
+    gpus = sample.gpus
+    busy = sample.utilization
     holding = sample.holds_a_model
     if holding is None:  # The memory before the engine is unknown, so the load is left out.
         holding = sample.phase != "loading" and sample.engines > 0

@@ -20,12 +20,23 @@ import sys
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-_TRACEME, _CONT, _SETOPTIONS, _GET_SYSCALL_INFO = 0, 7, 0x4200, 0x420E
+_TRACEME = 0
+_CONT = 7
+_SETOPTIONS = 0x4200
+_GET_SYSCALL_INFO = 0x420E
 _OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
 """Follow fork, vfork, clone, exec and seccomp, and kill every tracee when the tracer ends."""
-_EVENT_SECCOMP, _ALL_THREADS, _AT_FDCWD = 7, 0x40000000, -100
-_SET_SECCOMP, _SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
-_LOAD, _JUMP_IF_EQUAL, _RETURN, _ALLOW, _TRACE = 0x20, 0x15, 0x06, 0x7FFF0000, 0x7FF00000
+_EVENT_SECCOMP = 7
+_ALL_THREADS = 0x40000000
+_AT_FDCWD = -100
+_SET_SECCOMP = 22
+_SET_NO_NEW_PRIVS = 38
+_MODE_FILTER = 2
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_RETURN = 0x06
+_ALLOW = 0x7FFF0000
+_TRACE = 0x7FF00000
 _TEXT = (".jsonl", ".ndjson", ".csv", ".tsv")
 
 
@@ -79,14 +90,16 @@ def main(folder: str, *command: str) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The command decides what that means.
     os.waitpid(root, 0)
     _system("ptrace", _SETOPTIONS, root, 0, _OPTIONS)
-    thread, forwarded = root, 0
+    thread = root
+    forwarded = 0
     while True:
         _libc.ptrace(*map(ctypes.c_long, (_CONT, thread, 0, forwarded)))  # It may be gone.
         thread, status = os.waitpid(-1, _ALL_THREADS)
         if thread == root and not os.WIFSTOPPED(status):
             code = os.waitstatus_to_exitcode(status)
             return 128 - code if code < 0 else code
-        event, number = status >> 16, os.WSTOPSIG(status)
+        event = status >> 16
+        number = os.WSTOPSIG(status)
         forwarded = 0 if event or number == signal.SIGSTOP else number  # New threads start stopped.
         if event == _EVENT_SECCOMP and (change := _change(thread, calls, Path(folder))):
             os.write(0, json.dumps([thread, *change]).encode() + b"\n")

@@ -12,7 +12,8 @@ class GpuSampler:
     """What the ``gpu_sampler`` fixture gives a test."""
 
     def __init__(self, sampler: Sampler, measurement: Measurement) -> None:
-        self._sampler, self._measurement = sampler, measurement
+        self._sampler = sampler
+        self._measurement = measurement
 
     @property
     def samples(self) -> list[Sample]:

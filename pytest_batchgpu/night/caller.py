@@ -148,7 +148,8 @@ class Caller:
             probe = await self.send(kind.last_good)
             # Under sampling, an answer that was once valid need not be so again.
             return None if probe.answer.fault is None or _is_chance(probe.answer) else probe
-        path, body = failed.request.path, failed.request.body
+        path = failed.request.path
+        body = failed.request.body
         route = route_at(path)
         model = {"model": body["model"]} if "model" in body else {}
         probe = await self.send(Request(path, route.tiny_request | model if route else body))

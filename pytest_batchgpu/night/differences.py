@@ -20,8 +20,10 @@ _OF_EACH_REQUEST = ("max_tokens", "sampling")
 async def differences(
     spec: JobSpec, rehearsal: Rehearsal, engine: Engine, info: EngineInfo
 ) -> list[str]:
-    run, source = rehearsal.run, spec.batch.source
-    old, settings = run.fingerprint, Redactor(spec.settings).settings(spec.settings)
+    run = rehearsal.run
+    source = spec.batch.source
+    old = run.fingerprint
+    settings = Redactor(spec.settings).settings(spec.settings)
     built = source if isinstance(source, Built) else None
     prompter = built.prompter if built else Prompter(fills_in_requests=False)
     first = (built and built.first) or Record("", "", None)
@@ -44,7 +46,8 @@ async def differences(
         chat_template_hash=digest([template]) if template else None,
         **{name: getattr(old, name) for name in kept},
     )
-    window, real = run.settings.window, run.real_input
+    window = run.settings.window
+    real = run.real_input
     others = {
         "url": (run.settings.url, settings.url),
         "replicas": (run.settings.replica_count, settings.replica_count),

@@ -68,7 +68,10 @@ class _Job:
     def __init__(
         self, options: JobOptions, spec: JobSpec, journal: Journal, until: datetime | None
     ) -> None:
-        self._options, self._spec, self._journal, self._until = options, spec, journal, until
+        self._options = options
+        self._spec = spec
+        self._journal = journal
+        self._until = until
         self._settings = spec.settings
         self._redact = Redactor(self._settings, options.input, options.output)
         self._stop = asyncio.Event()
@@ -114,7 +117,8 @@ class _Job:
         self._say(reason)
 
     def conclude(self, *, delivered: bool) -> int:
-        status, is_finished = self._status, delivered and not self._journal.left
+        status = self._status
+        is_finished = delivered and not self._journal.left
         status.state = "finished" if is_finished else "stopped"
         status.reason = None if is_finished else status.reason
         self._tracker.save()
@@ -166,7 +170,8 @@ class _Job:
         return build_engine(self._settings, spawn, machine)
 
     async def _start(self, engine: Engine) -> None:
-        own_models, rehearsal = self._spec.own_models, self._spec.rehearsal
+        own_models = self._spec.own_models
+        rehearsal = self._spec.rehearsal
         if rehearsal:  # Before the load, which can take minutes.
             rehearsal.refuse_other_models([*own_models, *filter(None, [self._settings.model])])
         try:

@@ -61,7 +61,8 @@ class Journal:
         self._path = path.resolve()
         self._batch = batch
         self._length_at = functools.cache(batch.length_at)
-        self._offsets, self._lengths = array("Q", [0]) * len(batch), array("I", [0]) * len(batch)
+        self._offsets = array("Q", [0]) * len(batch)
+        self._lengths = array("I", [0]) * len(batch)
         self._size = 0
         self.latest: int | None = None
         """The position of the latest answer."""
@@ -170,7 +171,8 @@ class Journal:
 
     def _keep(self, position: int, length: int, *, failed: bool) -> None:
         self.states[position] = FAILED if failed else DONE
-        self._offsets[position], self._lengths[position] = self._size, length
+        self._offsets[position] = self._size
+        self._lengths[position] = length
         self._size += length
         self.latest = self.latest if failed else position
 
@@ -243,7 +245,8 @@ class Journal:
             return None
         if not (id_ := _ID.fullmatch(row.id)):
             raise self._not_ours(number)
-        source, position = self._batch.source, self._batch.positions.get(row.custom_id or "", -1)
+        source = self._batch.source
+        position = self._batch.positions.get(row.custom_id or "", -1)
         if id_[1] != source.tag or not int(id_[3]) == position < self._length_at(id_[2]):
             raise InputError(
                 f"The input changed, or the settings that make its requests: {self._path} holds"

@@ -22,7 +22,8 @@ class Layout:
 
     def beside(self, suffix: str) -> Path:
         """Return the path of one of the job's own files, which are all on this machine."""
-        output, name = self.output, self.output.name
+        output = self.output
+        name = self.output.name
         if is_url(output) or self.state:  # Outputs in two folders can have the same name.
             whole = str(output if is_url(output) else output.resolve())
             name += f".{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
@@ -44,7 +45,8 @@ class Layout:
 
     def journal(self, source: Path, *, table: bool) -> Path:
         """Return the journal's path, and refuse an output that is not this job's to replace."""
-        output, journal = self.output, self.beside("journal")
+        output = self.output
+        journal = self.beside("journal")
         if output.exists() and (not output.is_file() or same_file(output, source)):
             raise InputError(
                 f"{output} is the input, or not a regular file. Pass another --output."

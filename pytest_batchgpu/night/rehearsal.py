@@ -40,7 +40,8 @@ class Canary(NamedTuple):
 
 class Rehearsal:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.run = folder, read_run(folder)
+        self.folder = folder
+        self.run = read_run(folder)
         session = read_session(folder)
         found = conclude(self.run, session, judge_again(self.run, session, folder))
         if found.verdict != "pass":
@@ -86,7 +87,8 @@ class Rehearsal:
 
     def _forecast_s(self, lengths: Sequence[int]) -> float | None:
         """Return the median time for prompts of these lengths, once the engine has started."""
-        stage, real = self._paced_by, Lengths.of(lengths, self.batch_size)
+        stage = self._paced_by
+        real = Lengths.of(lengths, self.batch_size)
         window = Window(records=len(lengths), model_load=0)
         try:
             job = job_model(stage, stage.pace_step, window, Night(math.inf, 0, None, UTC))
@@ -99,7 +101,8 @@ class Rehearsal:
 
     def canaries(self) -> tuple[list[Canary], Controls] | None:
         """Return the records to send again, and their answers at the largest batch size."""
-        stage, main = self._stage, self._stage.main
+        stage = self._stage
+        main = self._stage.main
         bodies = {each.id: each.body for each in read_requests(self.folder)}
         answered = {outcome.id: outcome for outcome in main.answered}
         chosen = [answered[id_] for id_ in bodies if id_ in answered]

@@ -87,7 +87,8 @@ class Runner:
         request = Request(entry.path, self._models.addressed(entry.body))
         had_a_second_chance = False
         while calls := await self._attempts(request):
-            first, last = calls[0], calls[-1]
+            first = calls[0]
+            last = calls[-1]
             if last.answer.fault and not _is_surely_the_records(last):
                 if await self.caller.server_was_down(first):
                     continue

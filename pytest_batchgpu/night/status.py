@@ -68,7 +68,9 @@ class Status(Totals, kw_only=True):
         with contextlib.suppress(OSError, ValueError):
             status = msgspec.json.decode(file.read_bytes(), type=cls)
             if status.state in ("running", "paused") and status._has_died():
-                status.state, status.expected_finish, status.on_time = "killed", None, None
+                status.state = "killed"
+                status.expected_finish = None
+                status.on_time = None
             return status
         return None
 
@@ -104,7 +106,8 @@ class Status(Totals, kw_only=True):
     def figures(self) -> Iterator[str]:
         then = self.rehearsed
         yield f"Tokens: {self.prompt_tokens:,} read, {self.output_tokens:,} written."
-        total, cut_off = self.done + self.failed, then.cut_off_share if then else None
+        total = self.done + self.failed
+        cut_off = then.cut_off_share if then else None
         yield f"Cut off at the token limit: {_share(self.cut_off, total, cut_off)}"
         yield f"Invalid answers: {_share(self.invalid, total, None)}"
         if then and then.invalid_first_tries:

@@ -29,7 +29,9 @@ class Tracker:
     ) -> None:
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
-        self._file, self._journal, self._batch_size = file, journal, batch_size
+        self._file = file
+        self._journal = journal
+        self._batch_size = batch_size
         self._price = (window.price_per_hour or window.spot_price_per_hour) if window else None
         before = (None if journal.is_new else Status.read(file)) or Status()
         self.status = Status(
@@ -41,7 +43,8 @@ class Tracker:
             deadline=until or (_end_of(window, before.began) if window else None),
         )
         self._is_working = False
-        self._updated_at, self._left_at_first = time.monotonic(), journal.left
+        self._updated_at = time.monotonic()
+        self._left_at_first = journal.left
         self._readings: deque[tuple[float, int]] = deque()
 
     @contextlib.contextmanager
@@ -55,10 +58,13 @@ class Tracker:
             self._is_working = False
 
     def update(self) -> Status:
-        status, now, left = self.status, time.monotonic(), self._journal.left
+        status = self.status
+        now = time.monotonic()
+        left = self._journal.left
         for name, value in structs.asdict(self._journal.totals).items():
             setattr(status, name, value)
-        passed_s, self._updated_at = now - self._updated_at, now
+        passed_s = now - self._updated_at
+        self._updated_at = now
         status.left = left
         status.held_s += passed_s * bool(self._left_at_first)
         status.worked_s += passed_s * self._is_working
@@ -81,7 +87,8 @@ class Tracker:
             readings.popleft()
         if not readings:
             return None
-        finished, span_s = readings[0][1] - left, now - readings[0][0]
+        finished = readings[0][1] - left
+        span_s = now - readings[0][0]
         is_known = finished >= _BATCHES_TO_SETTLE * self._batch_size or span_s > _PACE_SPAN_S
         return finished / span_s if is_known else None
 

@@ -40,8 +40,11 @@ class Watch:
         self._controls: Controls | None
         self._canaries, self._controls = rehearsal.canaries() or ([], None)
         self._flags = [each.fault is not None for each in log.judged]
-        figures.canaries, figures.spoiled_canaries = len(self._flags), sum(self._flags)
-        self._next, self._owed, self._records_since = len(self._flags), 1, 0
+        figures.canaries = len(self._flags)
+        figures.spoiled_canaries = sum(self._flags)
+        self._next = len(self._flags)
+        self._owed = 1
+        self._records_since = 0
         self._sent_after: dict[str, int | None] = {}
         tests = (1 + len(journal.states) / RECORDS_PER_CANARY) * len(window_sizes(self._size))
         self._alpha = _FALSE_ALARM_RATE / tests
@@ -53,7 +56,8 @@ class Watch:
     def blind_spot(self) -> str | None:
         if self._controls is None:
             return "The rehearsal saved too few requests for canaries, so quality is not watched."
-        seen, healthy = self._controls.share_of_swaps_seen(), self._controls.healthy_rate
+        seen = self._controls.share_of_swaps_seen()
+        healthy = self._controls.healthy_rate
         if seen < 2 * healthy:
             return (
                 f"The canaries would notice only {units.share(seen)} of swapped answers, and"
@@ -70,7 +74,8 @@ class Watch:
             self._owed += not self._records_since
             return None
         canary = self._canaries[self._next % self._size]
-        self._owed, self._next = self._owed - 1, self._next + 1
+        self._owed = self._owed - 1
+        self._next = self._next + 1
         self._sent_after.setdefault(canary.id, self._journal.latest)
         return canary
 
@@ -100,7 +105,8 @@ class Watch:
         self._figures.spoiled_canaries += 1
         stretch = worst_stretch(self._flags, controls.healthy_rate, self._size)
         if stretch.p < self._alpha:
-            judged.suspects, judged.stops = since_the_onset(self._flags, stretch), True
+            judged.suspects = since_the_onset(self._flags, stretch)
+            judged.stops = True
         elif stretch.p < _DOUBTFUL:
             judged.suspects = stretch.size + 1
             self._owed += SECOND_LOOKS

@@ -50,7 +50,8 @@ def make_plan(settings: Settings, available: int, through: int, *, paced: bool =
 
 def with_batch_size(settings: Settings, size: int) -> Settings:
     """Return settings whose largest stages have this batch size, and no stage a larger one."""
-    largest, stages = max(stage.batch_size for stage in settings.stage), []
+    largest = max(stage.batch_size for stage in settings.stage)
+    stages = []
     for stage in settings.stage:
         own = size if stage.batch_size == largest else min(size, stage.batch_size)
         smaller = stage.reference_batch_size if (stage.reference_batch_size or 0) < own else None

@@ -99,7 +99,8 @@ def over_time(
             figure = plain_figure(prefix + title, traces, "seconds", unit)
             _shade_phases(figure, samples)
             _label_steps(figure, stages)
-            figure["wide"], figure["layout"]["height"] = True, 220
+            figure["wide"] = True
+            figure["layout"]["height"] = 220
             yield figure
 
 

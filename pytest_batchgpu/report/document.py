@@ -158,7 +158,8 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
     tokens = [outcome.output_tokens for outcome in answered if outcome.output_tokens is not None]
     scored = max(step.scored, step.correct) if has_gold else 0
     pairs = pair_up(stage, step)
-    load, capacity = step.load, capacity_in(step) if step.finished else Capacity(None)
+    load = step.load
+    capacity = capacity_in(step) if step.finished else Capacity(None)
     return StepFigures(
         stage=stage.number,
         step=step.name,

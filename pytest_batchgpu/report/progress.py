@@ -26,7 +26,8 @@ class _Screen:
     """The file that tqdm draws on. In a log, each redraw becomes a line."""
 
     def __init__(self, write: Callable[[str], None], live: bool) -> None:
-        self._write, self._live = write, live
+        self._write = write
+        self._live = live
         self._on_a_new_line = False
 
     def write(self, text: str) -> None:
@@ -44,7 +45,8 @@ class _Screen:
 
 class ProgressMeter:
     def __init__(self, write: Callable[[str], None], *, live: bool) -> None:
-        self._write, self._live = write, live
+        self._write = write
+        self._live = live
         self._bar: Any = None
 
     def show(self, label: str, done: int, total: int | None, unit: str = "records") -> None:

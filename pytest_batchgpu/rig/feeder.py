@@ -142,7 +142,8 @@ class Feeder:
             self._observed.lags.append(max(0.0, now - before - _TICK_S))
             progress = self._engine.progress + self._finished
             if progress != seen or not self._in_flight:
-                seen, moved_at = progress, now
+                seen = progress
+                moved_at = now
             elif now - moved_at > stall_timeout_s:
                 await self._engine.check()
                 raise EngineError(

@@ -54,7 +54,8 @@ class EngineHandle:
         sampler: Sampler,
         on_stop: Callable[["EngineHandle"], None],
     ) -> None:
-        self.settings, self.engine = settings, engine
+        self.settings = settings
+        self.engine = engine
         self._loop = loop
         self._sampler = sampler
         self._on_stop = on_stop

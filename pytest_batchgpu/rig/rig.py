@@ -71,7 +71,8 @@ class Rig:
 
     def take_leaks(self) -> list[str]:
         """Return the GPU memory leaks that were found since the last call, as engines stopped."""
-        leaks, self._leaks = self._leaks, []
+        leaks = self._leaks
+        self._leaks = []
         return leaks
 
     def close(self) -> None:
@@ -118,7 +119,8 @@ class Rig:
     @contextlib.contextmanager
     def _on_its_gpus(self, handle: EngineHandle) -> Iterator[None]:
         """Lock and sample the GPUs of an engine that starts in the block."""
-        settings, selection = handle.settings, self._sampler.selection
+        settings = handle.settings
+        selection = self._sampler.selection
         gpus, certain = planned_devices(settings, self._nvml.info.gpus)
         if settings.url or not gpus:
             if not certain:  # A running server is on some of the GPUs that have memory in use.
@@ -131,7 +133,8 @@ class Rig:
             self._claim = claim
             guessed = [gpu for gpu in gpus if gpu not in claim.gpus]
             claim.take(gpus)
-            selection.gpus, selection.holds_a_model = claim.gpus, claim.holds_a_model
+            selection.gpus = claim.gpus
+            selection.holds_a_model = claim.holds_a_model
             yield
             if not certain:
                 claim.follow_the_memory(guessed)
@@ -142,7 +145,8 @@ class Rig:
         self._running.remove(handle)
         self._sampler.engines.remove(handle)
         if self._claim and all(other.settings.url for other in self._running):
-            claim, self._claim = self._claim, None
+            claim = self._claim
+            self._claim = None
             if leak := claim.release():
                 self._leaks.append(leak)
             self._sampler.selection.holds_a_model = lambda _: None

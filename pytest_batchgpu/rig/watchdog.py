@@ -16,7 +16,8 @@ class Watchdog:
         self._began = 0.0
 
     def limit_time(self, budget_s: float | None, began: float) -> None:
-        self._budget_s, self._began = budget_s, began
+        self._budget_s = budget_s
+        self._began = began
 
     def check(self) -> None:
         """Raise if a GPU was lost, a sample could not be saved, or the time is up."""

@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-_WIDEST, _NARROWEST, _MOST_ROWS = 128, 8, 256
+_WIDEST = 128
+_NARROWEST = 8
+_MOST_ROWS = 256
 _HEAD = re.compile(r"(embedding|scores)\(\d+x\d+\) (?=\[\[)")
 
 
@@ -26,7 +28,8 @@ class Sketch(NamedTuple):
 
 def sketch_of(kind: str, rows: Floats) -> str:
     count, size = rows.shape
-    rows, width = rows[:_MOST_ROWS], max(_NARROWEST, _WIDEST >> (count - 1).bit_length())
+    rows = rows[:_MOST_ROWS]
+    width = max(_NARROWEST, _WIDEST >> (count - 1).bit_length())
     if size > 1:
         bits = np.frombuffer(hashlib.shake_128().digest(size // 8 + 1), np.uint8)
         rows = folded(np.where(np.unpackbits(bits, count=size), rows, -rows), width)

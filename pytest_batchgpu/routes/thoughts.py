@@ -4,7 +4,8 @@ MORE_ROOM_TO_THINK = (
     "raise max_tokens, or turn thinking off (for Qwen3:"
     " sampling.chat_template_kwargs.enable_thinking = false)"
 )
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN = "<think>"
+_CLOSE = "</think>"
 
 
 def visible_part(output: str) -> str:

@@ -24,7 +24,9 @@ _FIXTURE = "stage_evidence"
 
 class GateItems:
     def __init__(self, run: Run, session: SessionRecord, redact: Callable[[str], str]) -> None:
-        self._run, self._session, self._redact = run, session, redact
+        self._run = run
+        self._session = session
+        self._redact = redact
         self._table = gates_of(run)
         self._verdicts: dict[str, Verdict] = {}
         self._selected: list[pytest.Item] = []

@@ -83,7 +83,8 @@ class StagedRun:
         self._session = SessionRecord(narrowed=bool(reruns))
         self._notes_on_the_data = list(map(Redactor(state.settings), self._workload.notes))
         state.notes += [*self._notes_on_the_data, *gates_left_off(state.settings)]
-        self.run.notes, self.run.arguments = state.notes, state.arguments
+        self.run.notes = state.notes
+        self.run.arguments = state.arguments
         self.items = GateItems(self.run, self._session, Redactor(state.settings))
         self._open: tuple[RunWriter, StageCollector] | None = None
         self._cleanup = ExitStack()
@@ -146,7 +147,8 @@ class StagedRun:
             self._say(verdict_line(report), bold=True, **{colour: True})
 
     def _start(self) -> None:
-        state, settings = self._state, self._state.settings
+        state = self._state
+        settings = self._state.settings
         try:
             home = self._config.invocation_params.dir / HOME
             writer = RunWriter(self.run, self._session, home)
@@ -161,7 +163,8 @@ class StagedRun:
         watchdog.limit_time(settings.time_budget, self._began)
         self._cleanup.callback(writer.close)
         self._cleanup.enter_context(sampler.listening(writer.sample))
-        workload, meter = self._workload, state.meter
+        workload = self._workload
+        meter = state.meter
         recorder = Recorder(workload, writer, sampler, watchdog, meter, Redactor(settings))
         collector = StageCollector(
             self.run,
@@ -187,7 +190,9 @@ class StagedRun:
         write_report_json(writer.folder, build_report(self.run, self._session, self.items.verdicts))
 
     def _finish(self, session: pytest.Session, writer: RunWriter) -> None:
-        run, verdicts, status = self.run, self.items.verdicts, session.exitstatus
+        run = self.run
+        verdicts = self.items.verdicts
+        status = session.exitstatus
         if status == pytest.ExitCode.INTERRUPTED:
             run.failure = "The run was interrupted."
         elif status == pytest.ExitCode.TESTS_FAILED and not any(each.failed for each in verdicts):

@@ -125,7 +125,8 @@ class State:
 
 
 def _read_settings(config: pytest.Config) -> Settings:
-    option, here = config.option, config.invocation_params.dir
+    option = config.option
+    here = config.invocation_params.dir
     named = {name: getattr(option, f"gpu_{name}") for name in _NAMED_OPTIONS}
     named["reuse"] = option.gpu_reuse or None
     file = here / Path(option.gpu_config).expanduser() if option.gpu_config else None

@@ -97,7 +97,8 @@ class StageCollector:
         return engine
 
     def _check_the_models(self, engine: EngineHandle) -> None:
-        info, named = engine.info, models_named(self.workload.records)
+        info = engine.info
+        named = models_named(self.workload.records)
         refuse_unless_served(self.workload.own_models, [info.model, *info.models])
         note = f"The dataset names {abbreviate(named)}; every request goes to {info.model}."
         if len(named) > 1 and not self.workload.own_models and note not in self.run.notes:
@@ -133,7 +134,9 @@ class StageCollector:
         importlib.import_module(f"{__package__}.steps.{kind.module}").run(context)
 
     def _score_answers(self, stage: StageEvidence, engine: EngineHandle) -> None:
-        run, kept, redact = self.run, self.recorder.kept_tokens, Redactor(self.settings)
+        run = self.run
+        kept = self.recorder.kept_tokens
+        redact = Redactor(self.settings)
         scorer = StageScorer(stage, engine, kept, self.meter, redact)
         engine.check()
         with self.sampler.phase("scoring"), naming_the_scoring():
@@ -160,7 +163,8 @@ class StageCollector:
 
     def _time_the_job(self, stage: StageEvidence) -> None:
         """A job that waits for its slowest record is only as slow as the real input's tail."""
-        settings, real = self.settings, self.workload.real_input
+        settings = self.settings
+        real = self.workload.real_input
         if not (settings.job.command and real and settings.window and settings.window.input):
             return
         step = stage.pace_step

@@ -69,16 +69,22 @@ def _sampling(prompter: Prompter, first: Record) -> dict[str, object]:
 
 def describe_engine(run: Run, engine: EngineHandle) -> None:
     """Add to the run what its engine said of itself at its start, and the GPUs that it took."""
-    info, settings, (gpus, certain) = engine.info, engine.settings, engine.devices
+    info = engine.info
+    settings = engine.settings
+    (gpus, certain) = engine.devices
     run.gpus_inferred = not certain
     if gpus and (used := _describe_gpus([gpu.name for gpu in gpus])) != run.fingerprint.hardware:
-        run.fingerprint.visible_gpus, run.fingerprint.hardware = run.fingerprint.hardware, used
+        run.fingerprint.visible_gpus = run.fingerprint.hardware
+        run.fingerprint.hardware = used
     run.context_limit = settings.context_limit or info.context_limit
-    run.cache_tokens, run.replicas = info.cache_tokens, info.replicas
+    run.cache_tokens = info.cache_tokens
+    run.replicas = info.replicas
     run.model_aliases = [*settings.model_aliases, *info.aliases]
     run.is_a_deployment = info.is_a_deployment
-    run.fingerprint.model, run.fingerprint.revision = info.model, info.revision
-    run.fingerprint.engine_version, run.fingerprint.dtype = info.version, info.dtype
+    run.fingerprint.model = info.model
+    run.fingerprint.revision = info.revision
+    run.fingerprint.engine_version = info.version
+    run.fingerprint.dtype = info.dtype
     names = [name for replica in info.replicas for name in replica.gpu_names]
     if settings.ray_address and names:
         run.fingerprint.hardware = f"{_describe_gpus(names)} on Ray"

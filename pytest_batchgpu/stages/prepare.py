@@ -98,7 +98,8 @@ def attach_real_input(run: Run, settings: Settings, prompter: Prompter) -> RealI
 def attach_baseline(run: Run, path: Path) -> None:
     run.baseline = read_baseline(path)
     if (probe := read_probe(run.baseline)) != run.baseline_probe:
-        run.baseline_probe, run.probe_margins = probe, {}
+        run.baseline_probe = probe
+        run.probe_margins = {}
     shapes = [(s.records, s.batch_size, run.questions[s.records]) for s in run.plan[: run.through]]
     refuse_unless_comparable(run.baseline, shapes, run.name)
     refuse_if_it_stopped_early(run.baseline, run.through)

@@ -50,7 +50,8 @@ def make_probe(
 
 def score_the_baselines_probe(run: Run, engine: EngineHandle, sample: Sequence[Kept]) -> None:
     """Score the old answers after this run's prompts, so that a new chat template shows too."""
-    old, probe = run.baseline, run.baseline_probe
+    old = run.baseline
+    probe = run.baseline_probe
     if run.tuning and run.tuning.reference:
         old = read_baseline(Path(run.tuning.reference))
     if not (old and probe and run.probe):

@@ -85,12 +85,16 @@ def measure_prefill(
     if (grew := (padded.prompt_tokens or 0) - (plain.prompt_tokens or 0)) > 0:
         cost.chars_per_token = min(8.0, len(filler(chars, f"sizing {chars}")) / grew)
 
-    tokens, took = chars / (cost.chars(1000) / 1000), padded.latency_s - cost.fixed_s
+    tokens = chars / (cost.chars(1000) / 1000)
+    took = padded.latency_s - cost.fixed_s
     cost.per_token_s = took / tokens
     while 2 * tokens < room / 3 and took < patience_s:
-        rate, shorter, tokens = took / tokens, tokens, min(4 * tokens, room / 3)
+        rate = took / tokens
+        shorter = tokens
+        tokens = min(4 * tokens, room / 3)
         padded = size_up(engine, workload, record, cost.chars(tokens))
         took = max(0.0, padded.latency_s - cost.fixed_s)
         slope = max(0.0, (took / tokens - rate) / (tokens - shorter))
-        cost.per_square_s, cost.per_token_s = slope, max(0.0, took / tokens - slope * tokens)
+        cost.per_square_s = slope
+        cost.per_token_s = max(0.0, took / tokens - slope * tokens)
     return cost

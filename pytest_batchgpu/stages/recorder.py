@@ -138,8 +138,11 @@ class Recorder:
     def _transcript(
         self, stage: Stage, step: Step, result: Result, task: Task, body: Body
     ) -> Transcript:
-        record, completion, prompt = task.record, result.completion, prompt_parts(body)
-        text, error = completion.text, completion.error
+        record = task.record
+        completion = result.completion
+        prompt = prompt_parts(body)
+        text = completion.text
+        error = completion.error
         score = Score(None, None if record.answer is None else False)
         scorer = self._workload.scorer
         thinking = self.thinking.was_cut_off(completion)

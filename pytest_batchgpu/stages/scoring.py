@@ -23,8 +23,10 @@ from pytest_batchgpu.text import one_line
 _LEAST_S = 10.0
 """Any stage may spend this long."""
 _SHARE_OF_OTHER_STEPS = 0.3
-_LEAST_ANSWERS, _LEAST_IN_MAIN = 2, 8
-_AT_ONCE, _TOKENS_AT_ONCE = 4, 4096
+_LEAST_ANSWERS = 2
+_LEAST_IN_MAIN = 8
+_AT_ONCE = 4
+_TOKENS_AT_ONCE = 4096
 _MOST_SECOND_LOOKS = 16
 _CONTEXT_TOKENS = 10
 
@@ -58,15 +60,19 @@ class StageScorer:
         meter: Meter,
         redact: Callable[[str], str],
     ) -> None:
-        self._stage, self._engine, self._kept = stage, engine, kept
-        self._meter, self._redact = meter, redact
+        self._stage = stage
+        self._engine = engine
+        self._kept = kept
+        self._meter = meter
+        self._redact = redact
         self._second_looks = 0
         self.of_main: dict[str, list[TokenScore]] = {}
         """The scores of the main step's answers, by id."""
 
     def score_steps(self) -> None:
         """Score each step's sample. The main step comes last, and gets what time is left."""
-        stage, began = self._stage, time.monotonic()
+        stage = self._stage
+        began = time.monotonic()
         stages = stage.run.stages
         timed_s = sum(step.elapsed_s for each in stages for step in each.steps)
         earned_s = stage.run.settings.fidelity.time_share * timed_s
@@ -79,7 +85,8 @@ class StageScorer:
         stage.saved.scoring_s = time.monotonic() - began
 
     def _score(self, step: Step, deadline: float) -> None:
-        pair, sample = pairing(self._stage, step), self._kept.of(step)
+        pair = pairing(self._stage, step)
+        sample = self._kept.of(step)
         if for_the_probe := self._makes_the_probe(step):
             least = SCORED_ANSWERS
         else:
@@ -128,7 +135,8 @@ class StageScorer:
             group.append(each)
             if len(group) == at_once or sum(_size(k.tokens) for k in group) >= _TOKENS_AT_ONCE:
                 yield group, unchanged
-                group, unchanged = [], 0
+                group = []
+                unchanged = 0
         yield group, unchanged
 
     def _save(self, step: Step, answer: Kept, scores: list[TokenScore]) -> None:

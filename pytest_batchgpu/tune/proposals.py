@@ -28,7 +28,8 @@ def propose(reference: CandidateRun, pace: Pace, settings: Settings) -> Iterator
 
 
 def better_batch_size(reference: CandidateRun) -> Pace | None:
-    own, best = reference.tuning.paces[0], reference.tuning.best
+    own = reference.tuning.paces[0]
+    best = reference.tuning.best
     return best if best and (best.beats(own) or best.in_limits > own.in_limits) else None
 
 
@@ -84,7 +85,8 @@ def _cap_while_still_growing(paces: list[Pace]) -> Pace | None:
 
 def _smaller_context(reference: CandidateRun) -> int | None:
     """Only a known real input says how much context the night needs."""
-    run, limit = reference.run, reference.run.fingerprint.sampling.get("max_tokens")
+    run = reference.run
+    limit = reference.run.fingerprint.sampling.get("max_tokens")
     outcomes = [o for stage in run.stages for step in stage.steps for o in step.answered]
     densities = [
         o.prompt_tokens / o.prompt_chars for o in outcomes if o.prompt_tokens and o.prompt_chars

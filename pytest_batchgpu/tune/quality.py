@@ -57,7 +57,8 @@ def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) ->
     )
     real = _on_the_real_input(old, new, settings.limits, alpha)
     loss = all_of([accuracy, texts, *real, *_no_corrupt_tokens(old, new, alpha)])
-    probe, margins = new.run.baseline_probe, new.run.probe_margins
+    probe = new.run.baseline_probe
+    margins = new.run.probe_margins
     if probe and margins and (drift := no_divergence(probe, margins, Limits(), alpha)).samples:
         loss.unproven += [claim.replace("baseline", "reference") for claim in drift.unproven]
         if drift.failed or not drift.unproven:

@@ -56,7 +56,8 @@ def render_markdown(result: Result) -> str:
 
 
 def write_html(path: Path, result: Result) -> None:
-    sections, tables = {"speed": [_chart(result)]}, {"Candidates": _table(result)}
+    sections = {"speed": [_chart(result)]}
+    tables = {"Candidates": _table(result)}
     write_page(path, "tune.html.j2", sections, result=result, tables=tables)
 
 
@@ -69,7 +70,8 @@ def _chart(result: Result) -> Figure:
     def label(row: Row) -> str:
         return html.escape(one_line(row.name), quote=False)  # Plotly reads some tags.
 
-    timed, traces = [row for row in result.candidates if row.records_per_s], []
+    timed = [row for row in result.candidates if row.records_per_s]
+    traces = []
     for verdict, colour in _COLOURS.items():
         if rows := [row for row in timed if row.verdict == verdict]:
             bars = bar_trace(verdict, [*map(label, rows)], [row.records_per_s or 0 for row in rows])

@@ -7,11 +7,15 @@ from pytest_batchgpu.tune.runs import CandidateRun
 
 
 def row_of(name: str, tried: CandidateRun, reference: CandidateRun, settings: Settings) -> Row:
-    report, stage = tried.report, tried.last_stage
+    report = tried.report
+    stage = tried.last_stage
     row = Row(name=name, verdict="pass", folder=tried.folder.name, unproven=list(report.unproven))
     if (pace := tried.pace) and pace.records_per_s:
-        row.records_per_s, row.error = pace.records_per_s, pace.error * pace.records_per_s
-        row.batch_size, row.p99_s, row.limited_by = pace.batch_size, pace.p99_s, pace.limited_by
+        row.records_per_s = pace.records_per_s
+        row.error = pace.error * pace.records_per_s
+        row.batch_size = pace.batch_size
+        row.p99_s = pace.p99_s
+        row.limited_by = pace.limited_by
         if (usual := reference.pace) and usual.records_per_s:
             row.gain = pace.records_per_s / usual.records_per_s
     if stage and stage.main.scored and tried.run.has_gold:
@@ -20,13 +24,15 @@ def row_of(name: str, tried: CandidateRun, reference: CandidateRun, settings: Se
         row.finish_s = forecast.forecast_s["p95"]
         row.cost = next((cost.per_batch for cost in forecast.cost.values()), None)
     if report.verdict != "pass":
-        row.verdict, row.findings = "dropped" if tried.tuning.dropped else "fail", _causes(tried)
+        row.verdict = "dropped" if tried.tuning.dropped else "fail"
+        row.findings = _causes(tried)
     if tried is reference or not (stage and reference.last_stage):
         return row
     loss, change = judge_quality(reference.last_stage, stage, settings)
     row.unproven = [*loss.unproven, *row.unproven]
     if loss.failed:
-        row.verdict, row.answers = "fail", "worse"
+        row.verdict = "fail"
+        row.answers = "worse"
         row.findings.append(loss.message)
     elif row.verdict == "pass":
         row.answers = change.short if change else "hold"

@@ -58,7 +58,9 @@ class CandidateRun:
 
 class Runs:
     def __init__(self, setup: Setup, out: Path, say: Callable[[str], None]) -> None:
-        self._setup, self._out, self._say = setup, out, say
+        self._setup = setup
+        self._out = out
+        self._say = say
         self._deadline = time.monotonic() + (setup.given.time_budget or float("inf"))
 
     def of(
@@ -111,7 +113,8 @@ class Runs:
                 f"--gpu-out={folder}",
                 f"--gpu-tuning={msgspec.json.encode(tuning).decode()}",
             ]
-            log, quiet = Path(f"{folder}.log"), {"GITHUB_STEP_SUMMARY": ""}
+            log = Path(f"{folder}.log")
+            quiet = {"GITHUB_STEP_SUMMARY": ""}
             child = Child(command, SpawnOptions(log, quiet, secrets=redact.secrets))
             try:
                 if asyncio.run(child.wait(deadline - time.monotonic())) is None:
@@ -123,7 +126,8 @@ class Runs:
 
 def _saved(folder: Path, key: str) -> CandidateRun | None:
     try:
-        run, session = read_run(folder), read_session(folder)
+        run = read_run(folder)
+        session = read_session(folder)
     except InputError:
         return None
     if run.tuning is None or run.tuning.key != key:
@@ -135,7 +139,8 @@ def _saved(folder: Path, key: str) -> CandidateRun | None:
 
 def _is_final(found: CandidateRun) -> bool:
     """An engine that did not start or died may have been repaired since, and so may a reference."""
-    run, is_reference = found.run, found.tuning.reference is None
+    run = found.run
+    is_reference = found.tuning.reference is None
     was_cut_short = any(stage.failure for stage in run.stages) and not found.tuning.dropped
     return not (run.failure or was_cut_short or (is_reference and not is_usable_reference(found)))
 

@@ -27,14 +27,17 @@ class _Contender(NamedTuple):
 
 class Search:
     def __init__(self, setup: Setup, runs: Runs, on_progress: Callable[[Result], None]) -> None:
-        self._setup, self._runs, self._on_progress = setup, runs, on_progress
+        self._setup = setup
+        self._runs = runs
+        self._on_progress = on_progress
         self.result = Result()
         self.best: Settings | None = None
         self.has_a_reference = False
         self._leader: _Contender | None = None
 
     def run(self) -> None:
-        setup, result = self._setup, self.result
+        setup = self._setup
+        result = self.result
         reference, row = self._try(setup.reference, None)
         self._add(row)
         if not (reference and is_usable_reference(reference) and (pace := reference.pace)):
@@ -81,13 +84,17 @@ class Search:
 
     def _confirm(self, leader: _Contender, reference: CandidateRun, usual: Pace) -> None:
         """The fastest of several was partly lucky, so the second run gives the gain."""
-        result, name, size = self.result, leader.entrant.name, leader.pace.batch_size
+        result = self.result
+        name = leader.entrant.name
+        size = leader.pace.batch_size
         settings = with_batch_size(leader.entrant.settings, size)
         tried, row = self._try(Entrant(name, settings, sweeps=False), reference, again=True)
         pace = tried.pace if tried and row.verdict == "pass" else None
         if pace and not (doubt := _why_no_gain(leader.entrant, pace, reference, usual)):
             error = (row.gain or 0) * math.hypot(pace.error, usual.error)
-            result.recommended, result.gain, self.best = name, row.gain, settings
+            result.recommended = name
+            result.gain = row.gain
+            self.best = settings
             result.unproven = row.unproven + self._left_out()
             result.reason = (
                 f"Use {name} at batch {size}. In a second run it was {row.gain:.2f} ± {error:.2f}"

@@ -24,7 +24,9 @@ from pytest_batchgpu.stages.laps import laps
 from pytest_batchgpu.stages.prepare import plan_again
 from pytest_batchgpu.workload.workload import Workload
 
-_WAVES, _FEWEST_RECORDS, _LEAST_S = 3, 40, 0.7
+_WAVES = 3
+_FEWEST_RECORDS = 40
+_LEAST_S = 0.7
 _LAPS_APART = 10**6
 _MUCH_PREEMPTED = 0.1
 _CLEARLY_SLOWER = 0.85
@@ -46,7 +48,8 @@ def sweep(run: Run, tuning: Tuning, engine: EngineHandle, workload: Workload) ->
     best = measure(stage.batch_size)
     if tuning.sweeps and best.records_per_s:
         best = climb(best, measure, min(stage.records, run.settings.tune.max_batch_size or 2**62))
-    tuning.best, floor = best, tuning.drop_below
+    tuning.best = best
+    floor = tuning.drop_below
     if (
         floor
         and 0 < best.records_per_s < _CLEARLY_SLOWER * floor.records_per_s
@@ -95,8 +98,10 @@ def _waits_less(pace: Pace, than: Pace) -> bool:
 def _send(engine: EngineHandle, workload: Workload, size: int, first_lap: int) -> Step:
     """Keep the engine full for a few waves. The step is like a soak, but keeps no text."""
     engine.reset_cache()
-    step, observed = Step(name=SOAK.name, batch_size=size, ids=[]), Observed()
-    began, lengths = time.monotonic(), []
+    step = Step(name=SOAK.name, batch_size=size, ids=[])
+    observed = Observed()
+    began = time.monotonic()
+    lengths = []
 
     def has_enough() -> bool:
         gauges = engine.gauges
@@ -127,7 +132,8 @@ def _send(engine: EngineHandle, workload: Workload, size: int, first_lap: int) -
                 output_chars=len(done.text),
             )
         )
-    step.elapsed_s, step.peak_in_flight = time.monotonic() - began, observed.peak_in_flight
+    step.elapsed_s = time.monotonic() - began
+    step.peak_in_flight = observed.peak_in_flight
     request = workload.request(workload.records[0])
     if route_of(request).limit_field:
         step.load = summarise_load(observed.readings, size)

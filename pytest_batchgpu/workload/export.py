@@ -20,7 +20,8 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 def export_rows(records: Sequence[Record], settings: Settings, folder: Path) -> Path:
     """Write the records in the dataset file's format, or as JSON Lines for a folder or the Hub."""
-    source, rows = place(settings.dataset), [_row(record, settings.data) for record in records]
+    source = place(settings.dataset)
+    rows = [_row(record, settings.data) for record in records]
     form, suffix = (form_of(source), suffix_of(source)) if source.is_file() else ("lines", ".jsonl")
     path = folder / f"rows{'.jsonl' if form == 'database' else suffix}"
     if form == "table":

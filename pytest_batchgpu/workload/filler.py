@@ -13,7 +13,8 @@ def filler(length: int, seed: int | str) -> str:
     Different seeds give different text, so that padded prompts share no prefix to cache.
     """
     rng = random.Random(seed)
-    sentences, total = [], -1
+    sentences = []
+    total = -1
     while total < length:
         sentences.append(" ".join(map(rng.choice, (_SUBJECTS, _STATES, _TIMES))) + ".")
         total += len(sentences[-1]) + 1

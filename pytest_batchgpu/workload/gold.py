@@ -43,14 +43,16 @@ def with_decimal_points(records: Sequence[Record], witness: Record) -> list[Reco
 
 def _fits(record: Record) -> tuple[bool, bool]:
     answer = (record.answer or "").strip()
-    comma, point = _WITH_A_DECIMAL_COMMA, _WITH_A_DECIMAL_POINT
+    comma = _WITH_A_DECIMAL_COMMA
+    point = _WITH_A_DECIMAL_POINT
     return bool(comma.fullmatch(answer)), bool(point.fullmatch(answer))
 
 
 def refuse_unusable_answers(records: Sequence[Record], scorer: Scorer) -> None:
     unusable = [each for each in records if each.answer and scorer.gold(each.answer) is None]
     if unusable:
-        name, answers = scorer.version.split()[0], [str(each.answer) for each in unusable]
+        name = scorer.version.split()[0]
+        answers = [str(each.answer) for each in unusable]
         raise InputError(
             f"{unusable[0].where}: the {name} scorer cannot use the answer"
             f" {one_line(answers[0], 60)!r}. Correct it, or {_advice(answers, name)}."

@@ -72,7 +72,8 @@ def _extract(text: str, choose: Callable[[Number, int], Number]) -> Decimal | No
         if not _HEADING.match(text, marker.start()):
             if marker[0] in _LABELS and _opens_the_working(text[marker.end() : end]):
                 break
-            boxed, reach = marker[0].endswith("{"), min(end, marker.end() + _REACH)
+            boxed = marker[0].endswith("{")
+            reach = min(end, marker.end() + _REACH)
             if found := _stated_number(text, marker.end(), reach, boxed=boxed):
                 direct = boxed or _PUNCTUATION.fullmatch(text, marker.end(), found.start())
                 return _value(found if direct else choose(found, marker.end()))
@@ -138,7 +139,8 @@ def _is_a_heading(bold: re.Match[str], before: str) -> bool:
 
 
 def _sentence_around(number: Number, earliest: int) -> tuple[int, int]:
-    text, (first, last) = number.string, number.span()
+    text = number.string
+    (first, last) = number.span()
     near = max(earliest, first - _REACH)
     start = max((found.end() for found in _SENTENCE_END.finditer(text, near, first)), default=near)
     ending = _SENTENCE_END.search(text, last, last + _REACH)

@@ -40,7 +40,8 @@ ALLOWANCES = {
 )
 def baseline(stage: StageEvidence) -> Verdict:
     """Accuracy has not dropped since the baseline, and no cost has risen past its allowance."""
-    old, main = stage.run.baseline, stage.main
+    old = stage.run.baseline
+    main = stage.main
     if old is None:
         raise NoEvidence("No evidence: the run has no baseline.")
     new = baseline_of(stage.run)

@@ -31,7 +31,8 @@ def batch_size(stage: StageEvidence) -> Verdict:
     if every_step.failed:
         return every_step
     # A full bridge must not stand in for a main step that is unverified.
-    verdict, emptiest = _judge(stage, stage.main), emptiest_step(stage)
+    verdict = _judge(stage, stage.main)
+    emptiest = emptiest_step(stage)
     if emptiest is not stage.main:
         other = _judge(stage, emptiest)
         verdict.message += f"\nIn the {emptiest.label}: {other.message}"
@@ -54,7 +55,8 @@ def _judge(stage: StageEvidence, step: Step) -> Verdict:
 
 
 def _held(step: Step, found: Capacity, cache_tokens: int | None) -> Verdict:
-    size, load = step.batch_size, step.load
+    size = step.batch_size
+    load = step.load
     held = f"The engine held {found.held} of {size} records at once"
 
     def verdict(ok: bool, message: str) -> Verdict:
@@ -109,8 +111,11 @@ def _held(step: Step, found: Capacity, cache_tokens: int | None) -> Verdict:
 
 
 def _unverified(step: Step) -> Verdict:
-    size, load = step.batch_size, step.load
+    size = step.batch_size
+    load = step.load
     seen = f"showed at most {load.peak_running} running" if load else "has no figures of its own"
     verdict = skipped(f"Unverified: {size} requests were in flight, but the engine {seen}.")
-    verdict.observed, verdict.limit, verdict.unproven = step.peak_in_flight, size, [UNVERIFIED]
+    verdict.observed = step.peak_in_flight
+    verdict.limit = size
+    verdict.unproven = [UNVERIFIED]
     return verdict

@@ -24,7 +24,8 @@ def errors(stage: StageEvidence) -> Verdict:
     """The engine lived through the stage, and at most ``max_error_rate`` of requests failed."""
     if stage.saved.failure:
         return failed(stage.saved.failure)
-    rule, alpha = _limit_on_errors(stage), alpha_of(stage.run)
+    rule = _limit_on_errors(stage)
+    alpha = alpha_of(stage.run)
 
     def judge(step: Step) -> Verdict:
         whole = _error_rate(stage, step)
@@ -46,15 +47,18 @@ def all_answered(stage: StageEvidence, step: Step) -> Verdict:
 
 def _limit_on_errors(stage: StageEvidence) -> ShareLimit:
     limit = stage.limits.max_error_rate
-    what, name = "The share of failed requests", f"gates.max_error_rate = {limit:g}"
+    what = "The share of failed requests"
+    name = f"gates.max_error_rate = {limit:g}"
     return ShareLimit(what, lambda o: o.error is not None, limit, name, in_bursts=True)
 
 
 def _error_rate(stage: StageEvidence, step: Step) -> Verdict:
-    failures, total = step.failed, len(step.outcomes)
+    failures = step.failed
+    total = len(step.outcomes)
     if not total:
         return failed("No request has a result.")
-    rate, limit = len(failures) / total, stage.limits.max_error_rate
+    rate = len(failures) / total
+    limit = stage.limits.max_error_rate
     judged = share_within(stage, step, _limit_on_errors(stage), len(failures), total)
     ok = rate < 1 and not judged.failed and (limit > 0 or not failures)
     summary = f"{len(failures):,} of {units.count(total, 'request')} failed"

@@ -56,7 +56,8 @@ def fidelity(stage: StageEvidence) -> Verdict:
 
     At the first stage, the model is also the baseline's.
     """
-    control, level = control_of(stage), level_at(stage)
+    control = control_of(stage)
+    level = level_at(stage)
     under_load = each_step(stage, lambda step: _judge(stage, step, control, level))
     if control and control.max_margin > (stage.limits.max_margin or DEFAULT_MAX_MARGIN):
         under_load.unproven.append(
@@ -112,7 +113,8 @@ def _least_corruption(main: Step, finest: Verdict) -> str:
 
 
 def _without_scores(stage: StageEvidence, by_text: Verdict, pairs: int) -> Verdict:
-    main, why = stage.main, "the requests sample, or limit their tokens' choice"
+    main = stage.main
+    why = "the requests sample, or limit their tokens' choice"
     if not stage.run.scores_tokens:
         asked = stage.run.settings.fidelity.time_share
         why = "the engine cannot score given tokens" if asked else "fidelity.time_share is 0"

@@ -160,7 +160,8 @@ def _throughput(stage: StageEvidence, step: Step) -> Iterator[Verdict]:
     """Apply ``min_correct_per_s``, which is meant for the batch size that the job will use."""
     least = stage.limits.min_correct_per_s
     if least and step.kind.sustained and _AT_THE_JOBS_BATCH_SIZE.holds(stage.ahead):
-        rate, what = step.good / step.elapsed_s, "The rate of correct records a second"
+        rate = step.good / step.elapsed_s
+        what = "The rate of correct records a second"
         yield within(what, rate, "min_correct_per_s", least, units.number, len(step.outcomes))
         yield from too_few_a_second(step, least)
 

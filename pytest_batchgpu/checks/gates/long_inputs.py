@@ -37,7 +37,8 @@ def long_inputs(stage: StageEvidence) -> Verdict:
 
     Its answers are as good as their controls. A padded prompt's is its answer on a quiet engine.
     """
-    step, padding = stage.step(LONG_INPUTS.name), stage.saved.padding
+    step = stage.step(LONG_INPUTS.name)
+    padding = stage.saved.padding
     quiet = stage.step(LONG_CONTROL.name) if padding and padding.filler_chars else None
     verdicts = [all_answered(stage, step), _in_time(stage, step, quiet), *_read_whole(stage, step)]
     # Typical records would dilute a drop in the few padded ones, so those get their own test.
@@ -52,7 +53,8 @@ def long_inputs(stage: StageEvidence) -> Verdict:
             if verdict.failed
         ]
         verdicts += _padded_answers(stage, [pair for pair in pairs if pair.after.padded])
-    verdict, summary = all_of(verdicts), _what_ran(stage, step)
+    verdict = all_of(verdicts)
+    summary = _what_ran(stage, step)
     verdict.message += f"\n{summary.message}"
     verdict.unproven += summary.unproven
     return verdict
@@ -148,7 +150,8 @@ def _is_usable(outcome: Outcome) -> bool:
 
 
 def _what_ran(stage: StageEvidence, step: Step) -> Verdict:
-    padding, context = stage.saved.padding, stage.run.context_limit
+    padding = stage.saved.padding
+    context = stage.run.context_limit
     padded = sum(outcome.padded for outcome in step.outcomes)
     tokens = max((outcome.prompt_tokens or 0 for outcome in step.outcomes), default=0)
     chars = max((outcome.prompt_chars for outcome in step.outcomes), default=0)

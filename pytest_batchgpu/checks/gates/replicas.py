@@ -22,7 +22,8 @@ NOTICEABLY_SLOWER = 1.5
 @gate(requires=HAS_REPLICAS, tests=1, limits=["max_replica_slowdown"], rank=120)
 def replicas(stage: StageEvidence) -> Verdict:
     """No replica answers worse than the rest, or is slower than ``max_replica_slowdown``."""
-    main, members = stage.main, stage.run.replicas
+    main = stage.main
+    members = stage.run.replicas
     efficiency = timeline.scaling_efficiency(stage.saved.steps)
     message = (
         f"{len(members)} replicas shared the records, and none answered worse than the others."
@@ -57,7 +58,8 @@ def _judge(stage: StageEvidence, step: Step, replica: Replica, alpha: float) -> 
             f" were {right}, against {units.share(others_good / len(rest))} of the others'."
             + (f" {errors:,} of its requests failed." if errors else "")
         )
-    ours, theirs = _seconds_per_token(own), _seconds_per_token(rest)
+    ours = _seconds_per_token(own)
+    theirs = _seconds_per_token(rest)
     if not (ours and theirs):
         return
     usual = statistics.median(theirs)

@@ -68,7 +68,8 @@ def resources(stage: StageEvidence) -> Verdict:
 
 
 def _limits(stage: StageEvidence) -> Iterator[Verdict]:
-    limits, main = stage.limits, stage.main
+    limits = stage.limits
+    main = stage.main
     steps = stage.steps
     samples = sum(step.usage.samples for step in steps)
     for setting, figure in _CEILINGS.items():

@@ -123,7 +123,8 @@ def _kind(stop: StopEvidence) -> str:
 
 
 def _unproven(evidence: Resume) -> Iterator[str]:
-    trials, gaps = evidence.trials, evidence.gaps
+    trials = evidence.trials
+    gaps = evidence.gaps
     if len(trials) == 1:
         yield f"That the job survives other stops: only the schedule {trials[0].schedule} ran."
     elif evidence.out_of_time:

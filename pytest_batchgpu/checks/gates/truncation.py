@@ -48,7 +48,8 @@ def truncation(stage: StageEvidence) -> Verdict:
 
 
 def _judge_answers(stage: StageEvidence, step: Step) -> Iterator[Verdict]:
-    alpha, plain = alpha_of(stage.run), step.unpadded
+    alpha = alpha_of(stage.run)
+    plain = step.unpadded
     if not (answered := plain.answered):
         yield failed("No request was answered, so there is no answer to measure.")
         return

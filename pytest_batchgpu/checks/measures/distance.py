@@ -65,14 +65,18 @@ def _by_kind(text_pairs: Sequence[TextPair]) -> dict[str, list[_Sketched]]:
 def _judge(pairs: list[_Sketched], alpha: float, when: str, allowed: float) -> Iterator[Verdict]:
     """Judge each vector or score by itself, so that one cannot hide among a request's many."""
     width = min(old.rows.shape[1] for _, old, _ in pairs)
-    ids, olds, news = [], [], []
+    ids = []
+    olds = []
+    news = []
     for pair, old, new in pairs:
         rows = new.rows if new and new.head == old.head else np.full_like(old.rows, np.inf)
         count = min(len(old.rows), len(rows))
         ids += [pair.id] * count
         olds.append(folded(old.rows[:count], width))
         news.append(folded(rows[:count], width))
-    before, after, total = np.vstack(olds), np.vstack(news), len(ids)
+    before = np.vstack(olds)
+    after = np.vstack(news)
+    total = len(ids)
     spread = _spread_of(before)
 
     def distances(answers: Floats) -> Floats:
@@ -80,7 +84,8 @@ def _judge(pairs: list[_Sketched], alpha: float, when: str, allowed: float) -> I
 
     moved = distances(after)
     far = [ids[place] for place in np.argsort(-moved) if moved[place] > FAR]
-    usual, share = float(np.median(moved)), len(far) / total
+    usual = float(np.median(moved))
+    share = len(far) / total
     enough = bisect.bisect(
         range(total + 1), False, key=lambda count: at_least(count, total, _HEALTHY_RATE) <= alpha
     )

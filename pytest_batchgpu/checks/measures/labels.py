@@ -105,7 +105,8 @@ def _agreements(text_pairs: Sequence[TextPair]) -> list[Agreement]:
     for name in in_order:
         values = [(old.get(name), new.get(name)) for old, new in pairs if name in old | new]
         length = statistics.median(len(old) for old, _ in values if old is not None)
-        same, counts = sum(old == new for old, new in values), Counter(new for _, new in values)
+        same = sum(old == new for old, new in values)
+        counts = Counter(new for _, new in values)
         if length <= LABEL_CHARS:
             chance = sum(counts[old] for old, _ in values) / len(values) ** 2
             found.append(Agreement(name, same, len(values), chance, direct=lead <= LABEL_CHARS))

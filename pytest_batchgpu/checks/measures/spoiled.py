@@ -27,7 +27,8 @@ def _none_spoiled(pairs: Sequence[TextPair], terms: Terms) -> Iterator[Verdict]:
     findings = comparison.findings()
     lost = [each for each in findings if each.after_fault and not each.before_fault]
     gained = sum(bool(each.before_fault and not each.after_fault) for each in findings)
-    total, changed = len(findings), sum(each.pair.before != each.pair.after for each in findings)
+    total = len(findings)
+    changed = sum(each.pair.before != each.pair.after for each in findings)
     misplaced = sum(each.misplaced for each in findings)
     observed = max(len(lost) - gained, misplaced) / total
     p = min(mcnemar(len(lost), gained), at_least(misplaced, total, _HEALTHY_RATE))

@@ -31,7 +31,8 @@ def end_of(data: bytes, stream: bytes) -> int:
 
 
 def _read(event: bytes) -> bytes | ErrorEvent | None:
-    kind, lines = b"", []
+    kind = b""
+    lines = []
     for line in event.split(b"\n"):
         name, _, value = line.partition(b":")
         if name == b"data":

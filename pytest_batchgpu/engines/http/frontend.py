@@ -67,10 +67,12 @@ async def respond(
         options = body.get("stream_options")
         usage = isinstance(options, dict) and bool(options.get("include_usage"))
         events = as_events(reply.body, include_usage=usage)
-        pieces, response.content_type = events[: round(share * len(events))], "text/event-stream"
+        pieces = events[: round(share * len(events))]
+        response.content_type = "text/event-stream"
     else:
         pieces = [reply.body[: round(share * len(reply.body))]]
-        response.content_type, response.content_length = "application/json", len(reply.body)
+        response.content_type = "application/json"
+        response.content_length = len(reply.body)
     if reply.retry_after_s is not None:
         response.headers["Retry-After"] = f"{reply.retry_after_s:.0f}"
     with contextlib.suppress(ConnectionError):  # The caller has gone.

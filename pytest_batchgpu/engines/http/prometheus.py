@@ -25,7 +25,8 @@ def parse_gauges(page: bytes) -> Gauges | None:
 
     Counts are summed over the server's engines. The cache figure is the fullest engine's.
     """
-    running, preemptions = _values(page, _RUNNING), _values(page, _PREEMPTIONS)
+    running = _values(page, _RUNNING)
+    preemptions = _values(page, _PREEMPTIONS)
     if not running:
         return None
     return Gauges(

@@ -40,7 +40,8 @@ def as_events(body: bytes, *, include_usage: bool) -> list[bytes]:
     response = msgspec.json.decode(body)
     if response.get("object") == "response":
         return _response_events(response)
-    choices, usage = response.pop("choices", []), response.pop("usage", None)
+    choices = response.pop("choices", [])
+    usage = response.pop("usage", None)
     if response.get("object") == "chat.completion":
         response["object"] = "chat.completion.chunk"
     chunks = []

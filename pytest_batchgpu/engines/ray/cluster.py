@@ -28,7 +28,8 @@ class Cluster:
         return self._ray
 
     def _require_gpus(self, ray: Any) -> None:
-        replicas, each = self.settings.replicas, gpus_per_replica(self.settings)
+        replicas = self.settings.replicas
+        each = gpus_per_replica(self.settings)
         per_node = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
         if each and sum(gpus // each for gpus in per_node) < replicas:
             raise InputError(

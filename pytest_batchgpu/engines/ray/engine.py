@@ -26,7 +26,8 @@ class RayEngine(Engine):
     def __init__(self, cluster: Cluster, spawn: SpawnOptions) -> None:
         self._progress = 0
         self._readings: list[NodeReading] = []
-        self._cluster, self._spawn = cluster, spawn
+        self._cluster = cluster
+        self._spawn = spawn
         self._ray: Any = None
         self._actor: Any = None
         self._sampling: asyncio.Task[None] | None = None
@@ -89,7 +90,8 @@ class RayEngine(Engine):
     async def stop(self) -> None:
         if self._sampling:
             self._sampling.cancel()
-        actor, self._actor = self._actor, None
+        actor = self._actor
+        self._actor = None
         if actor is not None:
             with contextlib.suppress(EngineError, TimeoutError):
                 async with asyncio.timeout(30 if self._sampling else 0):

@@ -96,7 +96,8 @@ def options_of(body: dict[str, Any], honoured: Honoured) -> dict[str, Any]:
         raise ValueError(f"the engine does not serve {url}")
     if others := sorted(options.keys() - honoured[url]):
         raise ValueError(f"the engine cannot honour {', '.join(others)}")
-    messages, prompt = options.get("messages"), options.get("prompt")
+    messages = options.get("messages")
+    prompt = options.get("prompt")
     if not (url or isinstance(messages, list) or isinstance(prompt, str)):
         raise ValueError("the request needs a list of messages, or a prompt that is a string")
     return options

@@ -97,7 +97,8 @@ class Worker:
             waiting = [each for each in waiting if not each.done]
 
     def score(self, request: dict[str, Any]) -> list[tuple[str, float, str]]:
-        output, device = request["output"], self.model.device
+        output = request["output"]
+        device = self.model.device
         if max(output) >= self.model.get_input_embeddings().num_embeddings:
             raise ValueError("a token is not in the vocabulary")  # On CUDA it would be fatal.
         with torch.inference_mode():

@@ -31,7 +31,8 @@ class Worker:
             import vllm
         except ModuleNotFoundError as error:
             sys.exit(f"{error}. Install pytest-batchgpu[vllm], or set engine_python.")
-        self.vllm, self.channel = vllm, channel
+        self.vllm = vllm
+        self.channel = channel
         load["args"].pop("device", None)  # A build of vLLM has only one.
         self.adapters = _adapters(load["args"].pop("lora_modules", None) or [])
         # Its own figures, and each request's timings, exist only with the statistics on.
@@ -86,7 +87,8 @@ class Worker:
 
     def to_answer(self, request: dict[str, Any]) -> Any:
         options = options_of(request["body"], VLLM)
-        messages, prompt = options.pop("messages", None), options.pop("prompt", None)
+        messages = options.pop("messages", None)
+        prompt = options.pop("prompt", None)
         template = options.pop("chat_template_kwargs", None)
         params = self.sampling_params(options)
         how = {"use_tqdm": False, "lora_request": self.adapters.get(request["body"].get("model"))}
@@ -115,7 +117,8 @@ class Worker:
         return self.vllm.SamplingParams(**{"max_tokens": None, **defaults, **options})
 
     def finish(self, output: Any) -> None:
-        request, answers = self.running.pop(output.request_id), output.outputs
+        request = self.running.pop(output.request_id)
+        answers = output.outputs
         if request["op"] == "score":
             places = (output.prompt_logprobs or [])[len(request["prompt"]) :]
             self.channel.answer(request, scores=list(map(_score, request["output"], places)))
@@ -159,7 +162,8 @@ def _adapters(modules: str | list[str]) -> dict[str | None, Any]:
 
 
 def _score(token: int, candidates: dict[int, Any]) -> tuple[str, float, str]:
-    own, best = candidates[token], max(candidates.values(), key=lambda each: each.logprob)
+    own = candidates[token]
+    best = max(candidates.values(), key=lambda each: each.logprob)
     return own.decoded_token or "", min(best.logprob - own.logprob, 1e4), best.decoded_token or ""
 
 

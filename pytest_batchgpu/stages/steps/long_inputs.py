@@ -40,7 +40,8 @@ def run(context: StepContext) -> None:
 class _Chooser:
     def __init__(self, context: StepContext) -> None:
         self._context = context
-        self._workload, self._main = context.workload, context.stage.main
+        self._workload = context.workload
+        self._main = context.stage.main
         self._size = max(self._main.batch_size, min(4, len(self._main.ids)))
         self._budget_s = context.settings.long_inputs.time_budget
         self._known = {outcome.id: outcome.prompt_tokens for outcome in self._main.outcomes}
@@ -48,7 +49,8 @@ class _Chooser:
 
     def choose(self) -> list[Task]:
         """Return the batch: the longest real records, padded ones, and typical ones to fill it."""
-        context, real = self._context, self._workload.real_input
+        context = self._context
+        real = self._workload.real_input
         by_length = sorted(self._workload.records, key=self._chars, reverse=True)
         groups = [by_length[: math.ceil(self._size / 4)]]
         groups += [real.longest[: math.ceil(self._size / 8)]] if real else []
@@ -74,7 +76,8 @@ class _Chooser:
 
     def _aim(self) -> Padding | None:
         """Aim at the real input's longest prompt if that is known, or else at the context limit."""
-        context, real = self._context, self._workload.real_input
+        context = self._context
+        real = self._workload.real_input
         limit = context.stage.run.context_limit
         if real:
             longest = real.longest[0]

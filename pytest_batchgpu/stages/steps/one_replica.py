@@ -6,7 +6,8 @@ from pytest_batchgpu.stages.recorder import Task
 
 
 def run(context: StepContext) -> None:
-    pool, replicas = context.engine.engine, context.settings.replica_count
+    pool = context.engine.engine
+    replicas = context.settings.replica_count
     assert isinstance(pool, Pool), "the step is planned only for several replicas"
     share = context.main_records[: len(context.main_records) // replicas]
     with pool.only_the_first():

@@ -6,6 +6,7 @@ from pytest_batchgpu.stages.study import record_on_fresh_engines, study_tasks
 
 
 def run(context: StepContext) -> None:
-    study, tasks = context.settings.study, study_tasks(context)
+    study = context.settings.study
+    tasks = study_tasks(context)
     chunks = [tasks[at : at + study.chunk_size] for at in range(0, len(tasks), study.chunk_size)]
     record_on_fresh_engines(context, chunks, LoadPattern(min(study.batch_size, len(chunks[0]))))

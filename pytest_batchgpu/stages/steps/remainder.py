@@ -12,6 +12,7 @@ def run(context: StepContext) -> None:
     length = {o.id: (o.output_length, o.prompt_chars) for o in main.outcomes}
     records = sorted(context.main_records, key=lambda record: length[record.id])
     extra = math.ceil(main.batch_size / 3)
-    longest, others = records[-extra:], records[:-extra]
+    longest = records[-extra:]
+    others = records[:-extra]
     typical = random.Random(0).sample(others, min(main.batch_size, len(others)))
     context.record(list(map(Task, typical + longest)), main.batch_size)

@@ -6,6 +6,7 @@ from pytest_batchgpu.stages.study import record_on_fresh_engines, study_tasks
 
 
 def run(context: StepContext) -> None:
-    study, tasks = context.settings.study, study_tasks(context)
+    study = context.settings.study
+    tasks = study_tasks(context)
     pattern = LoadPattern(min(study.batch_size, len(tasks)), chunk_size=study.chunk_size)
     record_on_fresh_engines(context, [tasks], pattern)

@@ -31,7 +31,8 @@ def run(context: StepContext) -> None:
 
 def _ending(stage: StageEvidence, soak: Step) -> Callable[[], bool]:
     """A soak ends at its time, or if that is only a budget, once it has served its purposes."""
-    began, run = time.monotonic(), stage.run
+    began = time.monotonic()
+    run = stage.run
     settling = Settling(run, soak) if run.settings.window else None
     records, least_s = (
         (records_for_a_pace(stage.main), _LEAST_FOR_A_PACE_S) if run.tuning else (0, 0)
