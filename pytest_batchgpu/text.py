@@ -45,7 +45,9 @@ def difference(old: str, new: str) -> str:
         parts = []
         for kind, a, b, c, d in group:
             gone, come = (" ".join(words).replace("\n", "\\n") for words in (was[a:b], now[c:d]))
-            marked = f"[-{gone}-]" * bool(gone) + f"{{+{come}+}}" * bool(come)
+            marked = f"[-{gone}-]" if gone else ""
+            if come:
+                marked += f"{{+{come}+}}"
             parts.append(gone if kind == "equal" else marked)
         places.append(" ".join(parts))
     return " ... ".join(places)

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 _BLOCKS = 12
 _FEWEST_BLOCKS = 4
-_SUSPICIOUS, _SURE = 1.0, 4.0
+_SUSPICIOUS = 1.0
+_SURE = 4.0
 """Standard errors. A night can be a thousand soaks long, and so multiplies a false trend."""
 _LEAST_RISE = 0.02
 _CLEARLY_FLATTER = 2.5

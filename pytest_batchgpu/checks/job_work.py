@@ -45,7 +45,9 @@ def above_the_floor(work: Work, floor: float, *, exact: bool) -> Verdict:
         f"Of the answers that the job {whose}, {units.share(share)} are right ({right:,} of"
         f" {total:,}), {side} the floor of {units.share(floor)}."
     )
-    unproven = [f"That the job's answers reach the floor. {message}"] * (ok and share < floor)
+    unproven = []
+    if ok and share < floor:
+        unproven.append(f"That the job's answers reach the floor. {message}")
     wrong = [] if ok else [each for each in work.answers if not each.correct]
     return decide(ok, "\n".join([message, *_examples(wrong)]), samples=total, unproven=unproven)
 

@@ -17,6 +17,13 @@ MAX_SHRINK_TRIALS = 12
 
 
 class Campaign:
+    """The search for a schedule of stops that breaks a job.
+
+    It starts with one late kill against the real engine. If the job survives, it replays that
+    trial's answers: with no stop, with kills between the job's file operations, and under fixed and
+    drawn schedules. The first schedule that fails is shrunk.
+    """
+
     def __init__(self, trials: TrialCache) -> None:
         self._trials = trials
         self._evidence = trials.evidence

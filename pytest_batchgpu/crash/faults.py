@@ -108,6 +108,7 @@ class Faults:
 
     def _release(self, held: list[tuple[int, asyncio.Event]], size: int) -> None:
         if len(held) == size:
-            self._held, self._groups_left = [], max(0, self._groups_left - 1)
+            self._held = []
+            self._groups_left = max(0, self._groups_left - 1)
             for place, (_, turn) in enumerate(sorted(held, key=lambda each: -each[0])):
                 asyncio.get_running_loop().call_later(place * _GAP_S, turn.set)

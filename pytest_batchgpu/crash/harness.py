@@ -122,11 +122,11 @@ class CrashHarness:
         return timing_of(trial, run.progress, lengths, batch_size)
 
     def _run(
-        self, job: JobUnderTest, schedule: Schedule, how: TrialOptions
+        self, job: JobUnderTest, schedule: Schedule, options: TrialOptions
     ) -> tuple[Trial, TrialRun]:
         from pytest_batchgpu.crash.trial import TrialRun
 
-        run = TrialRun(job, schedule, how)
+        run = TrialRun(job, schedule, options)
         with self._sampler.phase("recovering"):
             trial = self._loop.call(run.run())
         trial.failure = trial.failure and Redactor(job.settings)(trial.failure)

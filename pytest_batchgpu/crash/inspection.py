@@ -19,7 +19,7 @@ from pytest_batchgpu.files.row import Row
 _ABOUT_FAILURES = re.compile(r"(?i)error|fail|dead|reject|refus|skip|\b400\b")
 
 
-class Dealings(NamedTuple):
+class CallLog(NamedTuple):
     """What passed between the job and the engine in one trial."""
 
     called: Collection[str]
@@ -41,7 +41,7 @@ class Inspection(NamedTuple):
 
 
 def inspect_output(
-    contents: Contents, ids: Sequence[str], dealings: Dealings | None, folder: Path
+    contents: Contents, ids: Sequence[str], call_log: CallLog | None, folder: Path
 ) -> Inspection:
     """A row counts as failed if its record's calls all failed, whatever the row holds."""
     tally = Tally(ids)
@@ -51,19 +51,19 @@ def inspect_output(
     for file, result in contents.rows:
         id_ = tally.own_spelling(result.id)
         row = structs.replace(result.row, fields=contents.reader.beside_id(result.row))
-        if dealings and _reports(result, row, dealings.struck.get(id_), id_ in dealings.delivered):
+        if call_log and _reports(result, row, call_log.struck.get(id_), id_ in call_log.delivered):
             reported.add(id_)
             continue
-        if dealings and not result.failed and id_ in tally and id_ not in dealings.delivered:
-            if id_ in dealings.called:
+        if call_log and not result.failed and id_ in tally and id_ not in call_log.delivered:
+            if id_ in call_log.called:
                 result = structs.replace(result, state=State.FAILED)
-            elif dealings.all_traced:
+            elif call_log.all_traced:
                 invented.append(id_)
         if not result.failed:
             saved[id_] = row
         tally.add_all(file, [result])
     audit = tally.audit(contents.reader)
-    struck = [id_ for id_ in audit.missing if dealings and id_ in dealings.struck]
+    struck = [id_ for id_ in audit.missing if call_log and id_ in call_log.struck]
     reported.update(id_ for id_ in struck if _is_on_a_list_of_failures(id_, folder))
     audit.missing = [id_ for id_ in audit.missing if id_ not in reported]
     return Inspection(audit, saved, invented, sorted(reported - saved.keys()))

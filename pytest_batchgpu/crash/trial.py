@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pytest_batchgpu import units
 from pytest_batchgpu.crash.faults import Faults
-from pytest_batchgpu.crash.inspection import Dealings, inspect_output
+from pytest_batchgpu.crash.inspection import CallLog, inspect_output
 from pytest_batchgpu.crash.operations import Follower, Gap
 from pytest_batchgpu.crash.output import JobOutput, Unreadable
 from pytest_batchgpu.crash.progress import OutputWatch, Progress
@@ -43,7 +43,14 @@ class TrialOptions:
 
 
 class TrialRun:
-    def __init__(self, job: JobUnderTest, schedule: Schedule, how: TrialOptions) -> None:
+    """One trial.
+
+    It starts the job, waits until the next stop is due, and makes that stop. After a signal, or a
+    fault that made the job exit, it empties the scratch folder and starts the job again. When the
+    job has ended by itself, its output is audited against its input.
+    """
+
+    def __init__(self, job: JobUnderTest, schedule: Schedule, options: TrialOptions) -> None:
         self.progress = Progress(len(job.records))
         self.saved: dict[str, Row] = {}
         """The rows that hold an answer in the end."""
@@ -51,7 +58,7 @@ class TrialRun:
         """Between the file operations of the job's last start."""
         self._job = job
         self._schedule = schedule
-        self._how = how
+        self._options = options
         self._folder = Path(tempfile.mkdtemp(dir=job.input.parent))
         self._output = JobOutput(self._folder / OUTPUT, job.settings.job, job.id_field)
         self._watch = None if job.proxy else OutputWatch(self._output, self.progress)
@@ -65,7 +72,7 @@ class TrialRun:
 
     async def run(self) -> Trial:
         if self._job.proxy:
-            self._job.proxy.follow(self.progress, self._faults, self._how.instead)
+            self._job.proxy.follow(self.progress, self._faults, self._options.instead)
         try:
             failure = await self._run_schedule(list(self._schedule))
             await self._end_the_job()
@@ -87,16 +94,16 @@ class TrialRun:
             if not child.status:
                 return None
             self._exits_at_a_refusal += bool(self._faults.refusals)
-            if self._exits_at_a_refusal > 1:  # It says that something is wrong, and it is right.
+            if self._exits_at_a_refusal > 1:
+                # The job exited twice on a record that always gets HTTP 400. That is correct.
                 return None
             if not (
                 self._was_in_an_outage or self._faults.struck_this_start or self._faults.refusals
             ):
                 when = "After a stop it" if self._stops else "It"
                 return f"{when} {child.how_it_ended()}.{child.log_tail(6)}"
-            await self._lose_the_machine(
-                torn=False
-            )  # It gave up on the engine: that is a stop too.
+            # The job gave up on the engine, which counts as a stop too.
+            await self._lose_the_machine(torn=False)
 
     def _ready_for(self, stop: Stop | None) -> Child:
         """Arm the next stop, and start the job unless it is running."""
@@ -104,7 +111,7 @@ class TrialRun:
         if self._start is None:
             if self._stops:
                 self._stops[-1].restarted_s = self._now()
-            follower = None if self._how.exact is None else Follower(exact=self._how.exact)
+            follower = None if self._options.exact is None else Follower(exact=self._options.exact)
             self.gaps = follower.log if follower else []
             self._start = Start(self._job, self._folder, follower, self.progress.make_stop_due)
         if self._start.follower:
@@ -125,7 +132,7 @@ class TrialRun:
             if proxy and proxy.engine_error:
                 raise proxy.engine_error
             worked_s = progress.moved_at - (progress.first_move_at or progress.moved_at)
-            if ended or progress.due or worked_s > self._how.budget_s:
+            if ended or progress.due or worked_s > self._options.budget_s:
                 return None
             if stall := self._stall():
                 return stall + child.log_tail(6)
@@ -146,7 +153,7 @@ class TrialRun:
         proxy = self._job.proxy
         progress = self.progress
         if proxy and stop.moment not in ("end", "between"):
-            await asyncio.sleep(_SETTLE_S[self._how.live])
+            await asyncio.sleep(_SETTLE_S[self._options.live])
         evidence = StopEvidence(stop=str(stop), at_s=self._now(), working_s=progress.working_s)
         if stop.moment == "between":
             evidence.between = list(self.gaps[-1])
@@ -220,7 +227,7 @@ class TrialRun:
         ids = self._job.ids
         trial = Trial(
             schedule=format_schedule(self._schedule),
-            live=self._how.live,
+            live=self._options.live,
             records=len(ids),
             elapsed_s=self._now(),
             stops=self._stops,
@@ -234,13 +241,13 @@ class TrialRun:
             trial.failure = failure or f"Its output cannot be read. {error}"
             trial.unreadable = True
             return trial
-        dealings = None
+        call_log = None
         if proxy:
             struck = self._faults.struck
             all_traced = not proxy.calls.untraced
-            dealings = Dealings(progress.began_at, progress.finished, struck, all_traced)
+            call_log = CallLog(progress.began_at, progress.finished, struck, all_traced)
         audit, self.saved, invented, reported = inspect_output(
-            contents, ids, dealings, self._folder
+            contents, ids, call_log, self._folder
         )
         trial.vanished = Ids.of(sorted(self._once_saved.intersection(audit.missing)))
         if self._exits_at_a_refusal > 1:

@@ -18,6 +18,12 @@ RunTrial = Callable[[JobUnderTest, Schedule, TrialOptions], tuple[Trial, TrialRu
 
 
 class TrialCache:
+    """The trials of one job, by their schedules.
+
+    Each schedule runs once, so a search that asks again gets the same result. Every trial is added
+    to ``evidence``.
+    """
+
     def __init__(
         self, job: JobUnderTest, workload: Workload, run: RunTrial, on_trial: Callable[[int], None]
     ) -> None:
@@ -50,8 +56,10 @@ class TrialCache:
             self._on_trial(len(self._runs))
             follows = follow or any(stop.moment == "between" for stop in schedule)
             self.exact = self.exact and (not follows or file_tracing.can_trace())
-            how = TrialOptions(not (self._runs and self.job.proxy), self.exact if follows else None)
-            self._runs[schedule] = trial, run = self._run(self.job, schedule, how)
+            options = TrialOptions(
+                not (self._runs and self.job.proxy), self.exact if follows else None
+            )
+            self._runs[schedule] = trial, run = self._run(self.job, schedule, options)
             self.evidence.trials.append(trial)
             self._trace_answers(trial, run)
         return self._runs[schedule]

@@ -147,7 +147,7 @@ def _differences(requests: Sequence[tuple[Record, Body]], workload: Workload) ->
         for line in _compare(record, workload.request(record), body)
     )
     return [
-        line + f" (in {count:,} of {len(requests):,})" * (count < len(requests))
+        line if count == len(requests) else f"{line} (in {count:,} of {len(requests):,})"
         for line, count in found.most_common(_MOST_DIFFERENCES)
     ]
 

@@ -30,6 +30,12 @@ Message = dict[str, Any]
 
 
 class OfflineEngine(Engine):
+    """Drives a model in a worker process, over a socket pair.
+
+    Each call gets a number and a future. One listener reads the worker's messages, and completes
+    the future that each one answers.
+    """
+
     def __init__(self, setup: EngineSetup, worker: str) -> None:
         """``worker`` names the script in workers/ that drives the engine."""
         self._settings = setup.settings

@@ -37,6 +37,13 @@ _UNSTATED_TOKENS = 32_768
 
 
 class OpenAIEngine(Engine):
+    """Sends requests to one server over HTTP.
+
+    At its start it reads the server's list of models and its metrics, to learn the model's name and
+    which extra fields the server takes. A timed request is streamed where its route allows that,
+    and the events are put together as a whole reply.
+    """
+
     def __init__(self, settings: Settings, endpoint: Endpoint) -> None:
         self._progress = 0
         self._settings = settings

@@ -97,7 +97,8 @@ def _append(file: io.FileIO, value: object) -> None:
 
 def _claim(folder: Path, baseline: str | None) -> Path:
     """Create the folder, and refuse it unless it is empty or holds an earlier run."""
-    folder, real = folder.absolute(), folder.resolve()
+    folder = folder.absolute()
+    real = folder.resolve()
     if baseline and Path(baseline).resolve() in (real, real / "baseline.json"):
         raise InputError(f"{folder} holds this run's baseline. Pass another --gpu-out.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -61,7 +61,8 @@ def read_text(path: Path, limit: int = MAX_LINE) -> str:
 
 def join_lines(path: Path, lines: Iterable[str], limit: int) -> str:
     """The whole of a file of at most ``limit`` characters."""
-    text, size = bytearray(), 0  # As UTF-8: the most compact way to hold it while it grows.
+    text = bytearray()  # As UTF-8: the most compact way to hold it while it grows.
+    size = 0
     for line in lines:
         size += len(line)
         if size > limit:

@@ -11,9 +11,11 @@ from pytest_batchgpu.evidence.steps import Step
 _WELL_ENOUGH = 0.0125
 """The relative standard error of the pace."""
 _FEWEST_BLOCKS = 4
-_SHARE_OF_THE_NIGHT, _LONG_ENOUGH_S = 0.1, 20.0
+_SHARE_OF_THE_NIGHT = 0.1
+_LONG_ENOUGH_S = 20.0
 """A soak lasts for one of these at least, so that a trend can show."""
-_MOST_SHARE, _MOST_SHARE_IF_SLOWING = 1 / 4, 1 / 2
+_MOST_SHARE = 1 / 4
+_MOST_SHARE_IF_SLOWING = 1 / 2
 """Past this share of the night, a surer forecast is not worth its time."""
 
 

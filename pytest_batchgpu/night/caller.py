@@ -61,6 +61,12 @@ class _Kind:
 
 
 class Caller:
+    """Sends one request at a time for each lane, and keeps what recent replies show of the server.
+
+    For each kind of request it knows when one last succeeded and when a probe last failed. The
+    runner asks it whether a failure was the server's, and it waits or probes to find out.
+    """
+
     def __init__(
         self, engine: Engine, models: JobModels, redact: Redactor, stopping: asyncio.Event
     ) -> None:

@@ -20,7 +20,7 @@ class Judged(Struct, omit_defaults=True):
     fault: str | None
     text: str = ""
     suspects: int = 0
-    """It casts doubt on the rows that were saved during this many canaries, up to itself."""
+    """Rows that were saved during this many canaries, up to this one, must be redone."""
     stops: bool = False
     """The doubt is beyond chance."""
 

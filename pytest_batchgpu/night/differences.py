@@ -33,7 +33,8 @@ async def differences(
     if first.body is not None:  # It has no template, and options of its own.
         kept.append("prompt_hash")
         same = all(getattr(settings, n) == getattr(run.settings, n) for n in _OF_EACH_REQUEST)
-        kept += ["sampling"] * (same and run.real_input is not None)
+        if same and run.real_input is not None:
+            kept.append("sampling")
     if new.hardware == old.visible_gpus or settings.ray_address:
         kept.append("hardware")
     new = structs.replace(

@@ -47,6 +47,12 @@ Visit = Callable[[Row, Entry | None], None]
 
 
 class BatchInput:
+    """The requests of a job, numbered in the order of their rows.
+
+    The first reading finds the bad rows, and takes a digest of all the requests, which ties saved
+    progress to this input. Each later reading checks every request against the first.
+    """
+
     def __init__(self, source: Source, *visitors: Visit) -> None:
         self.source = source
         self.positions: dict[str, int] = {}

@@ -108,7 +108,8 @@ class _Job:
             if not self._journal.left:
                 delivery.deliver()
         except BatchGpuError as error:
-            self._status.state, self._status.reason = "stopped", self._redact(str(error))
+            self._status.state = "stopped"
+            self._status.reason = self._redact(str(error))
             self._tracker.save()
             raise
 

@@ -56,6 +56,13 @@ def tag_in(path: Path) -> str | None:
 
 
 class Journal:
+    """Appends results to the file, and knows the state of each request.
+
+    On opening, it reads every line, drops the torn ones, and refuses lines of another input. It
+    keeps only each line's place in memory. Removing rows rewrites the file under a new name, which
+    then replaces the old one.
+    """
+
     def __init__(self, path: Path, batch: BatchInput) -> None:
         self._name = path
         self._path = path.resolve()

@@ -41,6 +41,13 @@ class Policy:
 
 
 class Runner:
+    """Runs one *lane* for each place in the batch.
+
+    A lane takes the next unfinished record, tries it until it is answered or has failed for good,
+    and saves the result. A failure that was the server's starts the record afresh. With a watch, a
+    lane now and then sends a canary in place of a record.
+    """
+
     def __init__(
         self,
         engine: Engine,

@@ -13,6 +13,8 @@ import psutil
 from msgspec import Struct, field
 
 from pytest_batchgpu import units
+from pytest_batchgpu.errors import SaveError
+from pytest_batchgpu.files.atomic import replacing
 from pytest_batchgpu.night.totals import Totals
 from pytest_batchgpu.stats import fisher
 from pytest_batchgpu.text import abbreviate
@@ -85,10 +87,9 @@ class Status(Totals, kw_only=True):
 
     def save(self, file: Path) -> None:
         self.updated = datetime.now(UTC)
-        draft = file.with_name(f".{file.name}.draft")
-        with contextlib.suppress(OSError):  # The journal reports a full disk.
-            draft.write_bytes(msgspec.json.encode(self))  # An fsync would hold up the requests.
-            draft.replace(file)
+        # The journal reports a full disk, and an fsync would hold up the requests.
+        with contextlib.suppress(SaveError), replacing(file, sync=False) as draft:
+            draft.write(msgspec.json.encode(self))
 
     def counts(self) -> str:
         counts = f"{self.done:,} done, {self.failed:,} failed"

@@ -24,6 +24,13 @@ _DOUBTFUL = 0.12
 
 
 class Watch:
+    """Decides when a canary is due, and judges its answer.
+
+    Each answer is flagged or not, against the rehearsal's. A few flags earn more canaries at once.
+    More than a healthy engine would earn raise QualityLost, after the log has recorded how far back
+    the rows are suspect.
+    """
+
     def __init__(
         self,
         rehearsal: Rehearsal,

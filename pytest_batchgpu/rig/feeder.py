@@ -55,6 +55,12 @@ class Observed:
 
 
 class Feeder:
+    """Keeps a batch of requests in flight, and never retries one.
+
+    In the usual pattern, each of ``batch_size`` lanes sends its next request as soon as its last
+    has ended. Beside the lanes, one task watches for a stall and another reads the engine's gauges.
+    """
+
     def __init__(
         self,
         engine: Engine,

@@ -18,6 +18,12 @@ from pytest_batchgpu.settings.schema import Settings
 
 
 class Rig:
+    """Owns every engine of a session.
+
+    The warm engine is kept between tests for as long as it lives and its settings are the same. A
+    fresh engine that needs the GPU stops the warm one first.
+    """
+
     def __init__(
         self,
         nvml: Nvml,
@@ -48,7 +54,7 @@ class Rig:
             self._refuse_sharing()
             try:
                 self._warm = self._start(settings, {})
-                self._warm.reset_cache()  # A server that we only attached to has a past.
+                self._warm.reset_cache()  # A running server may already have cached our prompts.
             except BatchGpuError as error:
                 self._failed_start = settings, error
                 raise

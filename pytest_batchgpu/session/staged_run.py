@@ -67,6 +67,13 @@ def register_staged_run(config: pytest.Config) -> None:
 
 
 class StagedRun:
+    """The pytest plugin of one run.
+
+    It prepares the run before collection, and opens the folder when the test loop starts. The first
+    gate of a stage to ask for evidence runs that whole stage. At the session's end it writes the
+    reports and sets the exit status.
+    """
+
     def __init__(self, config: pytest.Config, state: State) -> None:
         self._config = config
         self._state = state
@@ -236,7 +243,7 @@ def _describe(stage: StageEvidence) -> str:
     parts = list(map(str, stage.plan.steps))
     for kind in stage.planned_kinds:
         if not kind.in_ramp:
-            up_to = "up to " * stage.plan.soak_ends_early
+            up_to = "up to " if stage.plan.soak_ends_early else ""
             length = f" for {up_to}{stage.plan.soak_s:g} s" if kind.repeats_records else ""
             parts.append(kind.name + length)
     if checks.resume.judges(stage):

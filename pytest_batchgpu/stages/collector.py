@@ -37,6 +37,13 @@ _TIMED_BATCHES = 24
 
 @dataclass
 class StageCollector:
+    """Collects the evidence of each stage.
+
+    It warms the engine up once. For a stage it runs the steps, has the quiet engine score their
+    answers, and crash-tests the job. Steps that start fresh engines come last, because they stop
+    the warm one.
+    """
+
     run: Run
     folder: Path
     settings: Settings

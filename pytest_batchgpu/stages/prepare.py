@@ -73,7 +73,8 @@ def prepare(
 
 def plan_again(run: Run, settings: Settings, workload: Workload) -> None:
     """Give a run other batch sizes, before its first step."""
-    run.settings, run.plan = settings, make_plan(settings, len(workload), run.through, paced=True)
+    run.settings = settings
+    run.plan = make_plan(settings, len(workload), run.through, paced=True)
     run.questions = _questions(run.plan, workload)
 
 

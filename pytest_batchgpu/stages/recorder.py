@@ -52,6 +52,12 @@ class Meter(Protocol):
 
 
 class Recorder:
+    """Turns a step's tasks into lines of records.jsonl.
+
+    It builds each request as the feeder makes room for it. Each result is scored, redacted and
+    written at once. The step keeps the outcome without its text.
+    """
+
     def __init__(
         self,
         workload: Workload,

@@ -52,6 +52,12 @@ def naming_the_scoring() -> Iterator[None]:
 
 
 class StageScorer:
+    """Scores a sample of each step's answers, a few at a time, until its time is up.
+
+    An answer that is the same as its control is counted and not scored. One with an unlikely token
+    is scored a second time, and keeps the smaller margins.
+    """
+
     def __init__(
         self,
         stage: StageEvidence,
@@ -111,7 +117,9 @@ class StageScorer:
                     step.unscored += 1
             label = f"stage {self._stage.number} {step.name}, scoring"
             self._meter.show(label, tried + step.unchanged, len(sample))
-        if step.unscored:  # The suspects have dropped out, so as many of the rest must too.
+        if step.unscored:
+            # Only changed answers are scored. Scale the unchanged count by the share that was, to
+            # keep the rate unbiased.
             step.unchanged = step.unchanged * (tried - step.unscored) // tried
 
     def _makes_the_probe(self, step: Step) -> bool:

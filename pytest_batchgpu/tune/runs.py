@@ -76,7 +76,7 @@ class Runs:
         Raises OutOfTime if it would not leave ``reserve_s``, and EngineError if no run was saved.
         """
         settings = for_a_search(entrant.settings)
-        folder = self._out / (entrant.folder + ".again" * again)
+        folder = self._out / (f"{entrant.folder}.again" if again else entrant.folder)
         depends_on = [Redactor(settings).settings(settings), entrant.sweeps, self._setup.conditions]
         tuning = Tuning(
             key=digest([*depends_on, reference and reference.run.began]), sweeps=entrant.sweeps
@@ -93,7 +93,8 @@ class Runs:
         # A candidate can be far quicker than the reference, so half its time is worth a try.
         if deadline - time.monotonic() < (reference.seconds / 2 if reference and not again else 0):
             raise OutOfTime("What was left of time_budget was too short for it.")
-        self._say(f"{entrant.name}: running{' again' * again}; pytest's output is in {folder}.log")
+        doing = "running again" if again else "running"
+        self._say(f"{entrant.name}: {doing}; pytest's output is in {folder}.log")
         ending = self._run(settings, tuning, folder, deadline)
         if (new := _saved(folder, tuning.key)) and not (found and found.run.began == new.run.began):
             return new

@@ -26,6 +26,12 @@ class _Contender(NamedTuple):
 
 
 class Search:
+    """Runs the reference, and then each candidate against it.
+
+    The fastest candidate that passes, holds its answers and beats the reference is the leader. It
+    is recommended only if a second run confirms all that.
+    """
+
     def __init__(self, setup: Setup, runs: Runs, on_progress: Callable[[Result], None]) -> None:
         self._setup = setup
         self._runs = runs

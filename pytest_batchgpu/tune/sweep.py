@@ -40,8 +40,10 @@ def sweep(run: Run, tuning: Tuning, engine: EngineHandle, workload: Workload) ->
         try:
             step = _send(engine, workload, size, _LAPS_APART * (len(tuning.paces) + 1))
         except EngineError as error:
-            fix = " Set tune.max_batch_size below that." * (size > stage.batch_size)
-            raise EngineError(f"At batch {size}: {error}\n{fix}".strip()) from None
+            message = f"At batch {size}: {error}"
+            if size > stage.batch_size:
+                message += "\nSet tune.max_batch_size below that."
+            raise EngineError(message) from None
         tuning.paces.append(steady_pace(step, run.settings.limits))
         return tuning.paces[-1]
 

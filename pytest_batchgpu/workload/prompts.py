@@ -66,10 +66,12 @@ class Prompter:
         own = {**(record.body or {}), **self.sampling}
         sent = self.options_for(record)
         has_limit = self.max_tokens or not own.keys().isdisjoint(LIMIT_FIELDS)
-        return [
-            *["temperature 0"] * ("temperature" in sent and "temperature" not in own),
-            *[f"max_tokens {DEFAULT_MAX_TOKENS}"] * bool(token_limit(sent) and not has_limit),
-        ]
+        added = []
+        if "temperature" in sent and "temperature" not in own:
+            added.append("temperature 0")
+        if token_limit(sent) and not has_limit:
+            added.append(f"max_tokens {DEFAULT_MAX_TOKENS}")
+        return added
 
     def options_for(self, record: Record) -> dict[str, Any]:
         """Return the record's request without its text, even if that cannot be filled in."""

@@ -18,9 +18,11 @@ class Node:
 
     def __init__(self, settings: Settings, env: dict[str, str]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="batchgpu-")
-        self._log, temp = Path(self._folder.name, "engine.log"), Path(self._folder.name, "tmp")
+        self._log = Path(self._folder.name, "engine.log")
+        temp = Path(self._folder.name, "tmp")
         temp.mkdir()
-        self._nvml, self._host = Nvml(), Host(temp)  # Ray has set CUDA_VISIBLE_DEVICES.
+        self._nvml = Nvml()  # Ray has set CUDA_VISIBLE_DEVICES.
+        self._host = Host(temp)
         self._has_gpus = settings.gpus_per_replica > 0
         expectation = {"BATCHGPU_EXPECT_GPU": "1"} if self._has_gpus else {}
         self._engine = make_engine(settings, SpawnOptions(self._log, expectation | env, None, temp))
