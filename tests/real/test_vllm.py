@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet
 import pytest
 
 from tests.support import MODEL, is_running, read_jsonl, stages, wait_until
@@ -77,6 +78,22 @@ def test_practice_passes_on_the_default_limits(project, vllm):
     assert len(run.report["fingerprint"]["revision"] or "") == (
         40 if vllm["engine"] == "vllm" else 0
     )
+
+
+@both_routes
+def test_a_table_goes_through_a_rehearsal_and_a_night(project, vllm):
+    rows = [{"id": n, "question": f"Ada has {n} pens and buys 2. How many now?"} for n in range(16)]
+    rows[5]["question"] = None
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), project.path / "in.parquet")
+    short = {"max_tokens": 8, "gates": {"max_truncated": 1}, "stage": stages((12, 4))}
+    project.gate(dataset="in.parquet", **short, **vllm).expect(0, "1 row cannot be sent")
+
+    files = ["--input=in.parquet", "--output=out.parquet"]
+    project.batchgpu("run", "--rehearsal=run", *files).expect(1, "15 done, 1 failed")
+    table = pyarrow.parquet.read_table(project.path / "out.parquet")
+    assert table.select(["id", "question"]).to_pylist() == rows
+    assert [bool(text) for text in table["output"].to_pylist()] == [n != 5 for n in range(16)]
+    project.batchgpu("audit", *files).expect(1, "1 failed: 5")
 
 
 @both_routes
