@@ -16,11 +16,15 @@ def time_of_day(text: str) -> time:
     raise ValueError(f"no time of day in {text!r}")
 
 
-def next_occurrence(clock: time, after: datetime, zone: tzinfo | None) -> datetime:
-    """Return, in UTC, the first moment ``after`` at which it is that time of day.
+def next_moment(text: str, after: datetime, zone: tzinfo | None) -> datetime:
+    """Read a date and time, or a time of day at its first occurrence ``after``, into UTC.
 
-    A time without an offset is in ``zone``, or in local time if that is None.
+    One without an offset is in ``zone``, or in local time if that is None. Raises ValueError.
     """
+    if re.match(r"\d{4}-?\d\d-?\d\d", text):
+        given = datetime.fromisoformat(text)
+        return given.replace(tzinfo=given.tzinfo or zone).astimezone(UTC)
+    clock = time_of_day(text)
     zone = clock.tzinfo or zone
     days = (after.astimezone(zone).date() + timedelta(days=ahead) for ahead in (0, 1, 2))
     moments = (datetime.combine(day, clock, zone).astimezone(UTC) for day in days)

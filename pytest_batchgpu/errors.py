@@ -55,7 +55,7 @@ class OutOfTime(BatchGpuError):
 
 
 class Dropped(BatchGpuError):
-    """A candidate of ``batchgpu tune`` is too slow to be worth its stages."""
+    """A candidate of ``batchgpu tune`` is not worth more time, for its pace or its answers."""
 
 
 def explain(error: OSError, path: str | PathLike[str] | None = None) -> str:

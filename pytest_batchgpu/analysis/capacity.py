@@ -45,6 +45,11 @@ def needs_a_probe(step: Step) -> bool:
     return load.peak_running < step.batch_size and (_is_flat(load) or not _cache_was_full(load))
 
 
+def cap_in(probe: EngineLoad | None, size: int) -> int | None:
+    """Return the cap that a probe of ``size`` tiny prompts ran into, if any."""
+    return probe.peak_running if probe and _shows_a_cap(probe, size) else None
+
+
 def emptiest_step(stage: StageEvidence) -> Step:
     """Return the step that decides the batch size which a stage may claim.
 
@@ -88,7 +93,7 @@ def _when_queuing(step: Step, load: EngineLoad) -> Capacity:
     # An answer of one token is finished before the engine ever counts its record as running.
     held = max(1, load.fed.running) if load.fed else peak
     nearly_full = held >= NEARLY_FULL * size
-    cap = probe.peak_running if probe and _shows_a_cap(probe, size) else None
+    cap = cap_in(probe, size)
     if _cache_was_full(load) and (cap is None or peak < cap):
         return Capacity(held, None if nearly_full else "kv_cache")
     if cap is not None:

@@ -1,4 +1,4 @@
-"""How long a record holds its place in a full engine.
+"""Measures a step's pace, for the forecast and the tuner: how long a record holds its place.
 
 With B records always in flight, a batch takes the sum of these times divided by B (Little's law).
 That needs latencies from a full engine: in the drain, records run faster than they will all night.
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_batchgpu.analysis.timeline import seconds_per_record
 from pytest_batchgpu.analysis.trend import Trend, find_trend, steepest_possible
 from pytest_batchgpu.evidence.steps import Outcome, Step
 
@@ -17,10 +18,23 @@ Floats = NDArray[np.float64]
 _PER_BIN = 15
 _MAX_BINS = _MAX_BLOCKS = 8
 _LEAST_STEADY = 20
+_UNSTEADY_ERROR = 0.25
+BETWEEN_RUNS = 0.015
+"""The least by which an engine's pace varies from one run to the next, if its records vary so."""
 
 
 @dataclass(frozen=True)
 class MeasuredPace:
+    """The mean latency in a full engine, as a curve over prompt length, with its errors.
+
+    The batch that fills the engine and the drain are left out. The rest is split into blocks of a
+    batch or more, whose means give the error and the test for slowing.
+    """
+
+    records_per_s: float
+    """Of the answered records."""
+    error: float
+    """The relative standard error of ``records_per_s``, as another run would see it."""
     lengths: Floats
     """The lengths of the prompts that it was measured on."""
     knots: Floats
@@ -61,9 +75,14 @@ class MeasuredPace:
         return max(float(sampling), self.between_block_error)
 
 
-def measure_pace(step: Step, *, waves: bool) -> MeasuredPace:
+def measure_pace(step: Step, *, waves: bool, has_drained: bool = True) -> MeasuredPace:
+    """Measure a step that has an answer. One that is still running has no drain to leave out."""
     outcomes = sorted(step.outcomes, key=lambda outcome: outcome.started_s)
-    sample, scale, steady = (_waves if waves else _continuous)(outcomes, step.batch_size)
+    if waves:
+        sample, scale, steady = _waves(outcomes, step.batch_size)
+    else:
+        sample, scale, steady = _continuous(outcomes, step.batch_size, has_drained=has_drained)
+    record_s = _record_s(outcomes, len(sample), step.batch_size) if steady and not waves else None
     sample = [outcome for outcome in sample if outcome.error is None] or step.answered
     lengths = np.array([outcome.prompt_chars for outcome in sample], float)
     times = scale * np.maximum(1e-6, [outcome.wait_s for outcome in sample])
@@ -79,15 +98,21 @@ def measure_pace(step: Step, *, waves: bool) -> MeasuredPace:
     blocks = min(_MAX_BLOCKS, len(sample) // step.batch_size)
     block_means = np.array([block.mean() for block in np.array_split(scatter, max(1, blocks))])
     between_block_error = float(block_means.std(ddof=1) / math.sqrt(blocks)) if blocks > 1 else 0.0
-    late = scatter[-max(1, len(sample) // 3) :].mean()
     # A bin that drew long answers by chance has a high mean of both, and the two cancel.
     written = np.maximum(1.0, [outcome.output_length for outcome in sample])
     found = find_trend(scatter, step.batch_size, _over_their_bins_mean(written, bins))
     if trend := found if found and found.is_sure else None:
         between_block_error = trend.residual_error
-    elif blocks > 2 and late > 1 + 2.5 * between_block_error:  # It slowed down, and stayed so.
-        means *= late
+    elif found and found.has_slowed:  # Take it to stay as slow as it was in the last third.
+        means *= max(1, scatter[-(len(sample) // 3) :].mean())
+
+    record_s = record_s or float(times.mean()) / step.batch_size
+    # Few blocks cannot show their own scatter, so go by that of the records' lengths.
+    by_lengths = max(_spread(lengths), _spread(written)) / math.sqrt(len(sample))
+    error = between_block_error if blocks > 2 else by_lengths
     return MeasuredPace(
+        records_per_s=len(step.answered) / len(outcomes) / record_s,
+        error=math.hypot(error, BETWEEN_RUNS) if steady else _UNSTEADY_ERROR,
         lengths=lengths,
         knots=np.array([lengths[members].mean() for members in bins]),
         seconds=means,
@@ -100,16 +125,20 @@ def measure_pace(step: Step, *, waves: bool) -> MeasuredPace:
         blocks=blocks,
         drain_s=drain_s,
         trend=trend,
-        may_be_slowing=found is not None,
+        may_be_slowing=found is not None and not found.levels_off,
         steepest_trend=steepest_possible(scatter, step.batch_size),
     )
 
 
-def _continuous(outcomes: list[Outcome], batch_size: int) -> tuple[list[Outcome], float, bool]:
+def _continuous(
+    outcomes: list[Outcome], batch_size: int, *, has_drained: bool
+) -> tuple[list[Outcome], float, bool]:
     """The records to measure on, a factor for their latencies, and whether that is steady state."""
     drain_from = outcomes[-1].started_s
     # Cut by start, not by end, or the long records would be the ones left out.
     full = next(n for n, outcome in enumerate(outcomes) if outcome.ended_s >= drain_from)
+    if not has_drained:
+        full = len(outcomes)
     if full - batch_size >= max(batch_size, _LEAST_STEADY):
         return outcomes[batch_size:full], 1.0, True
     answered = [outcome for outcome in outcomes if outcome.error is None]
@@ -126,6 +155,16 @@ def _continuous(outcomes: list[Outcome], batch_size: int) -> tuple[list[Outcome]
     slope = np.clip(slope, 0, early_times.mean() / max(1, early_sizes.mean()))
     expected = early_times.mean() + slope * (sizes.mean() - early_sizes.mean())
     return outcomes, max(1.0, float(expected / np.mean([o.wait_s for o in answered]))), False
+
+
+def _record_s(outcomes: list[Outcome], steady: int, batch_size: int) -> float | None:
+    """Go by the number that were really in flight, which a slow harness keeps under the batch size.
+
+    The record after the ``steady`` ones is a long one, and a short step would miss it.
+    """
+    spans = [(outcome.started_s, outcome.ended_s) for outcome in outcomes]
+    latencies = [end - start for start, end in spans[batch_size : batch_size + steady + 1]]
+    return seconds_per_record(spans, sum(latencies) / len(latencies))
 
 
 def _waves(outcomes: list[Outcome], batch_size: int) -> tuple[list[Outcome], float, bool]:
@@ -155,6 +194,10 @@ def _over_their_bins_mean(values: Floats, bins: list[NDArray[np.intp]]) -> Float
     for members in bins:
         relative[members] /= values[members].mean()
     return relative
+
+
+def _spread(values: Floats) -> float:
+    return float(values.std() / max(1, values.mean()))
 
 
 def _standard_error(values: Floats) -> float:

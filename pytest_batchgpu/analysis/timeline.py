@@ -31,6 +31,17 @@ def mean_in_flight(step: Step) -> float | None:
     return sum(end - start for start, end in spans) / busy if busy else None
 
 
+def seconds_per_record(spans: Sequence[tuple[float, float]], latency_s: float) -> float | None:
+    """Divide a mean latency by the mean number of records in flight (Little's law).
+
+    ``spans`` are the records' starts and ends. The drain, after the last start, is left out.
+    """
+    first = min(start for start, _ in spans)
+    last = max(start for start, _ in spans)
+    busy_s = sum(min(last, end) - start for start, end in spans)
+    return latency_s * (last - first) / busy_s if busy_s > 0 else None
+
+
 def peak_tokens_per_s(step: Step) -> float | None:
     """Return the tokens of the best second. A record's are spread evenly over its decoding."""
     seconds: Counter[int] = Counter()

@@ -10,6 +10,7 @@ Floats = NDArray[np.float64]
 _BLOCKS = 12
 _FEWEST_BLOCKS = 4
 _SUSPICIOUS = 1.0
+_HAS_SLOWED = 2.5
 _SURE = 4.0
 """Standard errors. A night can be a thousand soaks long, and so multiplies a false trend."""
 _LEAST_RISE = 0.02
@@ -23,15 +24,19 @@ class Trend(NamedTuple):
     error: float
     residual_error: float
     """The relative standard error of the mean time, once the trend is taken out."""
+    has_slowed: bool
+    """The rise is unlikely to be chance. If not, it is only a reason to measure for longer."""
+    levels_off: bool
+    """It clearly ended by the second half, as when a card warms up."""
     is_sure: bool
-    """If not, it is only a reason to measure for longer."""
+    """It is clear enough to be carried on through a night."""
 
 
 def find_trend(times: Floats, batch_size: int, written: Floats | None = None) -> Trend | None:
-    """``times`` are in the order of the records' starts, and have a mean of 1.
+    """Fit a line through the means of blocks of records, and return it if it rises at all.
 
-    ``written`` are their answers' lengths. A rise that has clearly levelled off by the second
-    half, as when a card warms up, is no trend.
+    ``times`` are in the order of the records' starts, and have a mean of 1. ``written`` are their
+    answers' lengths.
     """
     if (line := _through_blocks(times, batch_size)) is None:
         return None
@@ -45,9 +50,15 @@ def find_trend(times: Floats, batch_size: int, written: Floats | None = None) ->
     if line.slope < max(_SUSPICIOUS * line.error, _LEAST_RISE / len(times)):
         return None
     is_clear = line.slope >= sure * line.error
-    if is_clear and line.levels_off():
-        return None
-    return Trend(line.slope, line.error, residual_error, is_sure=is_clear)
+    levels_off = is_clear and line.levels_off()
+    return Trend(
+        line.slope,
+        line.error,
+        residual_error,
+        has_slowed=line.slope >= _HAS_SLOWED * line.error,
+        levels_off=levels_off,
+        is_sure=is_clear and not levels_off,
+    )
 
 
 def steepest_possible(times: Floats, batch_size: int) -> float:

@@ -1,12 +1,15 @@
 """Reads what an audit needs from a job's input: its ids, its requests and its columns."""
 
+import os
+import tempfile
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import msgspec
+
 from pytest_batchgpu.audit.answers import value_at
 from pytest_batchgpu.audit.outputs import ID_FIELDS
-from pytest_batchgpu.audit.requests import Requests
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.cells import unescaped
 from pytest_batchgpu.files.folders import input_files_in, refuse_unknown_formats
@@ -14,8 +17,37 @@ from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.lines import read_lines
 from pytest_batchgpu.files.row import Row, as_id, is_blank
 from pytest_batchgpu.files.rows import read_rows
+from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.text import one_line
 from pytest_batchgpu.workload.dataset import PROMPT_FIELDS
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+_decode = msgspec.json.Decoder(Body).decode
+_SIZE_BITS = 32
+
+
+class Requests:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: dict[str, int] = {}
+        """Each one's offset and size, in one number so that a million fit in memory."""
+        self._end = 0
+
+    def add(self, id_: str, body: Body) -> None:
+        size = self._file.write(_encode(body))
+        self._places[id_] = self._end << _SIZE_BITS | size
+        self._end += size
+
+    def get(self, id_: str) -> Body:
+        """Return a record's request. It is empty, and so asks for nothing, if it is not known."""
+        if (place := self._places.get(id_)) is None:
+            return {}
+        self._file.flush()
+        offset, size = divmod(place, 2**_SIZE_BITS)
+        return _decode(os.pread(self._file.fileno(), size, offset))
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Inputs:

@@ -8,10 +8,9 @@ from pathlib import Path
 from msgspec import structs
 
 from pytest_batchgpu.audit.answers import value_at
-from pytest_batchgpu.audit.inputs import Inputs
+from pytest_batchgpu.audit.inputs import Inputs, Requests
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow, data_files
 from pytest_batchgpu.audit.replies import State
-from pytest_batchgpu.audit.requests import Requests
 from pytest_batchgpu.audit.tally import Audit, Tally
 from pytest_batchgpu.audit.transform import tally_in_order
 from pytest_batchgpu.errors import InputError

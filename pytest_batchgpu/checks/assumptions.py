@@ -1,18 +1,13 @@
 """What a forecast takes on trust, for the list of what a pass did not prove."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from pytest_batchgpu import units
 from pytest_batchgpu.evidence.forecast import Forecast
 from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.forecast.simulation import JobModel
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.window import Night, is_staffed, shortest_night
-
-if TYPE_CHECKING:
-    from pytest_batchgpu.forecast.simulation import JobModel
 
 _ROUGH = 0.03
 _WITHOUT_HTTP = ("vllm", "transformers")

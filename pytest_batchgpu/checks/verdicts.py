@@ -111,6 +111,7 @@ def all_of(verdicts: Iterable[Verdict]) -> Verdict:
 def each_step(stage: StageEvidence, check: Callable[[Step], Verdict]) -> Verdict:
     """Apply ``check`` to every step that the gate judges, and combine the verdicts.
 
+    A gate's ``stage.steps`` lacks the steps that opt out of it.
     The main step's verdict leads. Another step's is added if it fails, or if it passes where the
     main step had nothing to judge.
     """

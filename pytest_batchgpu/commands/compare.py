@@ -8,6 +8,7 @@ from msgspec import structs
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.compare import compare_versions
 from pytest_batchgpu.checks.gates.baseline import no_regression
+from pytest_batchgpu.checks.table import alpha_since_a_baseline
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.baseline import (
@@ -40,15 +41,14 @@ def main(*, first: Path, newer: Sequence[Path], assignments: Sequence[str]) -> i
             )
         refuse_unless_comparable(old, [stage.shape for stage in new.stages], new.name)
     refuse_if_it_stopped_early(runs[0], max(len(run.stages) for run in runs))
-    # Each shared stage has a test of its scores and one of its texts.
-    tests = 2 * sum(bool(old.counterpart(stage)) for old, new in pairs for stage in new.stages)
 
     regressed: list[str] = []
     uncompared: list[str] = []
     details: list[str] = []
     for old, new in pairs:
         limits = override(Settings(limits=new.limits), assignments).limits
-        alpha = limits.false_alarm_rate / tests
+        # The texts get the half of the budget that a run spends on its other gates.
+        alpha = alpha_since_a_baseline(limits, new.through) / len(pairs)
         of_texts = list(_judge_texts(old, new, limits, alpha))
         verdicts = [*_judge(old, new, limits, alpha), *of_texts]
         details += _details(old, new, verdicts)

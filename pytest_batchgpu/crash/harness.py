@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from pytest_batchgpu.machine.sampler import Sampler
 from pytest_batchgpu.machine.workspace import Workspace
 from pytest_batchgpu.rig.loop import Loop
 from pytest_batchgpu.rig.rig import Rig
-from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.exchange import Body, Reply
 from pytest_batchgpu.routes.requests import prompt_length
 from pytest_batchgpu.routes.table import route_of, without_url
 from pytest_batchgpu.settings.schema import Command, Job, Settings
@@ -72,6 +72,12 @@ def check_job(job: Job) -> None:
 
 
 class CrashHarness:
+    """Runs a job under test, for the resume gate, the forecast and the ``crash_audit`` fixture.
+
+    It writes the job's input, and puts a proxy between the job and the warm engine. A Campaign then
+    chooses the schedules, and each becomes one TrialRun.
+    """
+
     def __init__(self, rig: Rig, loop: Loop, sampler: Sampler, workspace: Workspace) -> None:
         self._rig = rig
         self._loop = loop
@@ -85,16 +91,23 @@ class CrashHarness:
         records: Iterable[Record],
         batch_size: int,
         on_trial: Callable[[int], None] = lambda _done: None,
+        known: Mapping[str, Reply] | None = None,
     ) -> Resume:
-        """Put ``settings.job`` through its crash schedules on ``records``, and report."""
+        """Put ``settings.job`` through its crash schedules on ``records``, and report.
+
+        The records that have a ``known`` reply get that, and do not go to the engine.
+        """
         from pytest_batchgpu.crash.campaign import Campaign
         from pytest_batchgpu.crash.trial_cache import TrialCache
         from pytest_batchgpu.crash.work import work_of
 
         with self._set_up(settings, workload, records, batch_size) as job:
+            if job.proxy and known:
+                job.proxy.known = known
             trials = TrialCache(job, workload, self._run, on_trial)
             Campaign(trials).run()
         evidence = trials.evidence
+        evidence.from_the_stage = len({*job.ids} & {*(known or ())})
         calls = job.proxy.calls if job.proxy else None
         evidence.untraced_calls = len(calls.untraced) if calls else 0
         if trials.live.saved and not evidence.builtin_job:

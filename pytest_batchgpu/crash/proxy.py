@@ -18,11 +18,19 @@ _UNAVAILABLE = error_reply(503, "the engine is unavailable")
 
 
 class Proxy(Frontend):
+    """Stands between a job and the engine, for all the job's trials.
+
+    Each distinct request reaches the engine once, and its reply is kept for later trials.
+    A response waits while a stop is due, so that the stop finds the job at a known place.
+    """
+
     def __init__(self, engine: Engine, models: Sequence[str], calls: Calls) -> None:
         super().__init__(engine, models)
         self.calls = calls
         self.engine_error: EngineError | None = None
         self.down = False
+        self.known: Mapping[str, Reply] = {}
+        """Replies that the engine gave before, by record."""
         self._replies: dict[bytes, asyncio.Task[Reply]] = {}
         self._callers = 0
         self.follow(Progress(0), Faults(0), {})
@@ -77,12 +85,12 @@ class Proxy(Frontend):
         if self._instead:  # The job may go on to ask what it never did. That costs no GPU time.
             return self._instead.get(record) or next(iter(self._instead.values()))
         if key not in self._replies:
-            self._replies[key] = asyncio.create_task(self._ask(key, path, body))
+            self._replies[key] = asyncio.create_task(self._ask(key, record, path, body))
         return await asyncio.shield(self._replies[key])
 
-    async def _ask(self, key: bytes, path: str, body: Body) -> Reply:
+    async def _ask(self, key: bytes, record: str, path: str, body: Body) -> Reply:
         try:
-            reply = await self._engine.send(Request(path, body))
+            reply = self.known.get(record) or await self._engine.send(Request(path, body))
         except EngineError as error:
             self.engine_error = error
             reply = _UNAVAILABLE

@@ -1,9 +1,11 @@
 """Works out a job's steady pace from when its records began and ended."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Mapping
 
+from pytest_batchgpu.analysis.timeline import seconds_per_record
 from pytest_batchgpu.crash.progress import Progress
 from pytest_batchgpu.evidence.trials import Timing, Trial
 
@@ -28,7 +30,6 @@ def timing_of(
 
 
 def _seconds_per_record(trial: Trial, progress: Progress, starts: list[float]) -> float | None:
-    """Divide the mean latency by the mean number in flight, up to the last start (Little's law)."""
     began = progress.began_at
     ended = progress.ended_at
     if not ended:
@@ -39,6 +40,6 @@ def _seconds_per_record(trial: Trial, progress: Progress, starts: list[float]) -
         later = sum(moment > first + _AT_ONCE_S for moment in starts)
         return (last - first) / later if 2 * later >= len(starts) else trial.elapsed_s / len(ended)
     with_the_drain = (max(ended.values()) - first) / len(ended)
-    busy_s = sum(min(last, ended.get(record, last)) - moment for record, moment in began.items())
+    spans = [(moment, ended.get(record, math.inf)) for record, moment in began.items()]
     latency_s = statistics.fmean(moment - began[record] for record, moment in ended.items())
-    return min(with_the_drain, latency_s * (last - first) / busy_s) if busy_s else with_the_drain
+    return min(with_the_drain, seconds_per_record(spans, latency_s) or math.inf)

@@ -17,6 +17,7 @@ from pytest_batchgpu.engines.http.response import Response
 from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
 from pytest_batchgpu.errors import EngineError, InputError
 from pytest_batchgpu.evidence.samples import Gauges
+from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, error_reply, failure_reply
 from pytest_batchgpu.routes.requests import token_limit
@@ -255,8 +256,8 @@ def _same_weights(model: str, cards: dict[str, Any]) -> list[str]:
 
 def _json(response: Response) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(response.body, type=dict[str, Any])
-    except (ValueError, RecursionError):
+        return decode(response.body, type=dict[str, Any])
+    except ValueError:
         return {}
 
 

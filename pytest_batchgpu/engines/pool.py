@@ -31,6 +31,12 @@ class _Member:
 
 
 class Pool(Engine):
+    """Spreads requests over its members, and sums their gauges.
+
+    A member that raises EngineError is lost for good. A night then goes on with the others, and a
+    stage fails.
+    """
+
     def __init__(self, members: Sequence[tuple[Engine, Replica]]) -> None:
         self._members = [_Member(engine, replica) for engine, replica in members]
         self._serving = self._members

@@ -17,6 +17,10 @@ class Padding(Struct, kw_only=True):
     """Of the filler, by the engine's own counts. None if they did not grow with it."""
     filler_chars: dict[str, int] = {}
     """For each padded record, by id."""
+    has_a_control: bool = True
+    """The padded prompts are also sent to a quiet engine."""
+    reading_s: float = 0.0
+    """An estimate of how long the engine takes to read them all."""
 
 
 class CutPrompt(Struct, kw_only=True):

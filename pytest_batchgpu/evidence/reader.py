@@ -17,6 +17,7 @@ from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.evidence.upgrade import upgrade_baseline, upgrade_run, upgrade_session
 from pytest_batchgpu.files.lines import read_text
+from pytest_batchgpu.files.nested import decode
 
 T = TypeVar("T")
 
@@ -86,12 +87,12 @@ def read_samples(folder: Path) -> Iterator[Sample]:
 def _document(file: Path, kind: type[T]) -> T:
     text = read_text(file, limit=2**30)
     try:
-        version = msgspec.json.decode(text, type=_Versioned).format
+        version = decode(text, type=_Versioned).format
         if version != FORMAT:
             raise InputError(
                 f"{file} has format {version}, and this version reads format {FORMAT}."
                 " Upgrade pytest-batchgpu."
             )
-        return msgspec.json.decode(text, type=kind)
-    except (ValueError, RecursionError) as error:
+        return decode(text, type=kind)
+    except ValueError as error:
         raise InputError(f"{file} is damaged: {error}. Restore it, or run again.") from None

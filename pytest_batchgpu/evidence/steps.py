@@ -85,6 +85,8 @@ class Transcript(Outcome, kw_only=True, gc=False):
 
 
 class Step(Struct, kw_only=True):
+    """One pass of records at one batch size. Its outcomes are saved apart, in records.jsonl."""
+
     name: str
     batch_size: int
     ids: list[str]

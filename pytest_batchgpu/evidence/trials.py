@@ -119,6 +119,8 @@ class Resume(Struct, kw_only=True):
     """The job was ``batchgpu run``, because the user named none."""
     batch_size: int
     trials: list[Trial] = []
+    from_the_stage: int = 0
+    """How many records got the main step's reply, and so never went to the engine."""
     out_of_time: bool = False
     gaps: Gaps | None = None
     traced: bool | None = None

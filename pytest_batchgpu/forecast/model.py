@@ -94,7 +94,7 @@ def _records_since(stage: StageEvidence, step: Step) -> float:
     later = sum(len(each.outcomes) for each in steps if each.started_s > step.started_s)
     resume = stage.saved.resume
     timing = stage.saved.timing
-    by_the_job = resume.trials[0].records if resume and resume.trials else 0
+    by_the_job = resume.trials[0].records - resume.from_the_stage if resume and resume.trials else 0
     return half + later + by_the_job + (len(timing.lengths) if timing else 0)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pytest_batchgpu.analysis.pace import Floats, MeasuredPace
+from pytest_batchgpu.analysis.pace import BETWEEN_RUNS, Floats, MeasuredPace
 
 NIGHTS = 4000
 _MAX_INTERRUPTIONS = 3000
@@ -14,10 +14,8 @@ _MAX_INTERRUPTIONS = 3000
 _DRAIN_BUDGET = 100_000
 _SHORTEST_DRAIN = 0.3
 _ALL_ALIKE = 0.01
-_BETWEEN_RUNS = 0.015
-"""The least by which an engine's pace varies from one run to the next, if its records vary so."""
 _BETWEEN_STARTS = 0.2
-"""The same for a start and for the files, which depend on caches, disks and a free core."""
+"""How much the times of a start and of the files vary, with caches, disks and a free core."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ class JobModel:
     def other_errors(self) -> float:
         """The relative standard error of what a longer soak would not settle, and of the trend."""
         trend = self.pace.trend.error * self._reach / self.trend_slowdown if self.pace.trend else 0
-        return math.hypot(min(_BETWEEN_RUNS, self.pace.scatter.std()), self.job_error, trend)
+        return math.hypot(min(BETWEEN_RUNS, self.pace.scatter.std()), self.job_error, trend)
 
     @property
     def _reach(self) -> float:

@@ -43,6 +43,12 @@ class SpawnOptions:
 
 
 class Child:
+    """A command that runs under guard.py, with a log and a temporary folder of its own.
+
+    We hold one end of a socket, over which signals go to the whole tree. When that end closes,
+    even because we were killed, the guard ends the tree.
+    """
+
     def __init__(
         self,
         command: Sequence[str],

@@ -7,10 +7,31 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from pytest_batchgpu.errors import SaveError
-from pytest_batchgpu.evidence.samples import Gauges, NodeReading, Phase, Sample
+from pytest_batchgpu.evidence.samples import Gauges, GpuReading, NodeReading, Phase, Sample
 from pytest_batchgpu.machine.host import Host, HostReading
 from pytest_batchgpu.machine.measurement import Measurement
-from pytest_batchgpu.machine.selection import GpuSelection
+from pytest_batchgpu.machine.nvml import Gpu, Nvml
+
+
+class GpuSelection:
+    def __init__(self, nvml: Nvml, gpus: Sequence[Gpu]) -> None:
+        self.gpus = gpus
+        self.holds_a_model: Callable[[Sequence[GpuReading]], bool | None] = lambda _: None
+        """Tells from the readings whether an engine's memory is on them. None if it cannot."""
+        self._nvml = nvml
+        self._widened = False
+
+    def read(self) -> list[GpuReading]:
+        return self._nvml.read(None if self._widened else self.gpus)
+
+    @contextmanager
+    def widened(self) -> Iterator[None]:
+        """Read every visible GPU, for a test that does its own work on them."""
+        self._widened = True
+        try:
+            yield
+        finally:
+            self._widened = False
 
 
 class Watched(Protocol):
@@ -23,6 +44,12 @@ class Watched(Protocol):
 
 
 class Sampler:
+    """Reads the GPUs, the engines' processes and their gauges, and hands each sample to listeners.
+
+    Its thread samples at an interval. A phase or a measurement also takes one sample at each end,
+    so even a short step has readings.
+    """
+
     def __init__(self, selection: GpuSelection, host: Host, interval_s: float) -> None:
         self.selection = selection
         self.origin = time.monotonic()

@@ -24,11 +24,11 @@ from pytest_batchgpu.night.input import BatchInput, Entry
 from pytest_batchgpu.night.results import (
     ROW_START,
     SavedResult,
+    Totals,
     decode_result,
     rejection_line,
     result_line,
 )
-from pytest_batchgpu.night.totals import Totals
 from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.reader import decode_saved, read

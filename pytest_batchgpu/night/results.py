@@ -1,10 +1,11 @@
-"""A line of a job's journal: one result, in OpenAI Batch format."""
+"""The lines of a job's journal, each a result in OpenAI Batch format, and their totals."""
 
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply
 
 ROW_START = b'{"id":"batchgpu'
@@ -49,3 +50,22 @@ def rejection_line(name: str, id_: str | None, reason: str) -> bytes:
     response = SavedResponse(status_code=400, request_id=name, body=_NO_BODY)
     error = {"code": "invalid_row", "message": reason}
     return _encode(SavedResult(name, id_, response, error)) + b"\n"
+
+
+class Totals(Struct, kw_only=True):
+    done: int = 0
+    failed: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    cut_off: int = 0
+    """Replies that reached their limit of tokens, whether they still count as answers or not."""
+    invalid: int = 0
+    """Failed records whose reply came, and was no answer."""
+
+    def add(self, status: int, answer: Answer, *, failed: bool) -> None:
+        self.done += not failed
+        self.failed += failed
+        self.invalid += failed and status == 200
+        self.prompt_tokens += answer.prompt_tokens or 0
+        self.output_tokens += answer.output_tokens or 0
+        self.cut_off += answer.is_cut_off

@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from pytest_batchgpu import units
 from pytest_batchgpu.errors import SaveError
 from pytest_batchgpu.files.atomic import replacing
-from pytest_batchgpu.night.totals import Totals
+from pytest_batchgpu.night.results import Totals
 from pytest_batchgpu.stats import fisher
 from pytest_batchgpu.text import abbreviate
 

@@ -4,7 +4,7 @@ import contextlib
 from datetime import datetime, timedelta
 
 from pytest_batchgpu import units
-from pytest_batchgpu.clock import next_occurrence, time_of_day
+from pytest_batchgpu.clock import next_moment
 from pytest_batchgpu.errors import InputError
 
 
@@ -13,10 +13,8 @@ def parse_until(text: str, now: datetime) -> datetime:
     with contextlib.suppress(ValueError, OverflowError):
         if ":" not in text:
             return now + timedelta(seconds=units.parse_duration(text))
-    with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(text).astimezone()
     try:
-        return next_occurrence(time_of_day(text), now, None)
+        return next_moment(text, now, None)
     except ValueError:
         raise InputError(
             f"Cannot read --until {text}. Write 05:30, 2027-01-31T05:30 or 2h."

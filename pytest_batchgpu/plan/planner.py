@@ -6,7 +6,7 @@ from msgspec import structs
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.plan.stages import Plan, PlannedStage, PlannedStep
-from pytest_batchgpu.plan.steps import STEPS
+from pytest_batchgpu.plan.steps import BRIDGE, STEPS
 from pytest_batchgpu.settings.schema import DEFAULT_STAGES, Settings, StageSettings, Window
 
 
@@ -18,7 +18,9 @@ def check_stage_exists(settings: Settings, number: int) -> None:
         )
 
 
-def make_plan(settings: Settings, available: int, through: int, *, paced: bool = False) -> Plan:
+def make_plan(
+    settings: Settings, available: int, through: int, *, paced: bool = False, bridges: bool = True
+) -> Plan:
     """Plan every stage on ``available`` records. Those up to ``through`` must fit.
 
     In a ``paced`` plan that stage has a soak even without a window, to measure its steady pace.
@@ -34,7 +36,7 @@ def make_plan(settings: Settings, available: int, through: int, *, paced: bool =
                 )
             size = min(asked.batch_size, available)
             stage = structs.replace(asked, records=available, batch_size=size)
-        steps = tuple(_ramp(stage, plan))
+        steps = tuple(step for step in _ramp(stage, plan) if bridges or step.name != BRIDGE.name)
         plan.append(
             PlannedStage(
                 number, steps, stage.rehearse, stage.soak, stage.arrival_rate, stage != asked
@@ -44,7 +46,8 @@ def make_plan(settings: Settings, available: int, through: int, *, paced: bool =
     if settings.window and settings.window.soak_budget and rehearsals:
         _give_a_soak(plan, rehearsals[-1].number, settings.window.soak_budget)
     if paced:
-        _give_a_soak(plan, through, Window().soak_budget)
+        own_budget_s = settings.window.soak_budget if settings.window else 0
+        _give_a_soak(plan, through, own_budget_s or Window().soak_budget)
     return tuple(plan)
 
 

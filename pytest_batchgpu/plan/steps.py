@@ -1,7 +1,7 @@
 """The table of steps. A step is one pass of records through the engine, at one batch size.
 
 Every gate that has figures for a step judges it, unless the step's row opts out and says why.
-To add a step, write its module in stages/steps/ and add a row here.
+To add a step, write its function in stages/steps/ and add a row here.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -25,8 +25,8 @@ class Span(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class StepKind:
     name: str
-    module: str
-    """The module in stages/steps/ whose ``run`` chooses the step's records and sends them."""
+    runner: str
+    """The ``module.function`` in stages/steps/ that chooses the step's records and sends them."""
     when: Condition = conditions.ALWAYS
     span: Callable[[StageSettings, Sequence[PlannedStage]], Span | None] | None = None
     """Only the ramp's steps have this. It plans the step from its stage and the earlier stages.
@@ -90,30 +90,32 @@ def _study_mode(name: str) -> StepKind:
         "resources": "It spans engine starts, between which there is nothing to read.",
     }
     when = conditions.STUDIES_REUSE
-    return StepKind(name, name, when, opts_out=opts_out, judged_exactly=False, fresh_engines=True)
+    return StepKind(
+        name, f"study.{name}", when, opts_out=opts_out, judged_exactly=False, fresh_engines=True
+    )
 
 
-REFERENCE = StepKind("reference", "ramp", span=_reference, judged_exactly=False)
-BRIDGE = StepKind("bridge", "ramp", span=_bridge)
-MAIN = StepKind("main", "ramp", span=_main, sustained=True)
-REPEAT = StepKind("repeat", "repeat", conditions.CHECKS_FOR_LEAKS, sustained=True)
+REFERENCE = StepKind("reference", "dataset.ramp", span=_reference, judged_exactly=False)
+BRIDGE = StepKind("bridge", "dataset.ramp", span=_bridge)
+MAIN = StepKind("main", "dataset.ramp", span=_main, sustained=True)
+REPEAT = StepKind("repeat", "dataset.repeat", conditions.CHECKS_FOR_LEAKS, sustained=True)
 ONE_REPLICA = StepKind(
     "one_replica",
-    "one_replica",
+    "dataset.one_replica",
     conditions.MEASURES_SCALING,
     opts_out={"replicas": "Only one replica answers in it."},
     judged_exactly=False,
 )
 SOAK = StepKind(
     "soak",
-    "soak",
+    "soak.soak",
     conditions.SOAKS,
     sustained=True,
     repeats_records=True,
 )
 LONG_INPUTS = StepKind(
     "long_inputs",
-    "long_inputs",
+    "long_inputs.long_inputs",
     conditions.REHEARSES,
     opts_out={
         **_checked_by("long_inputs", "errors", "records", "accuracy_drop", "latency"),
@@ -126,7 +128,7 @@ LONG_INPUTS = StepKind(
 )
 LONG_CONTROL = StepKind(
     "long_control",
-    "long_control",
+    "long_inputs.long_control",
     conditions.REHEARSES,
     opts_out={
         **_checked_by("long_inputs", "errors", "records", "accuracy_drop", "latency"),
@@ -142,7 +144,7 @@ LONG_CONTROL = StepKind(
 )
 REMAINDER = StepKind(
     "remainder",
-    "remainder",
+    "dataset.remainder",
     conditions.REHEARSES,
     opts_out={
         **_checked_by("remainder", "errors", "records"),

@@ -18,7 +18,7 @@ from pytest_batchgpu.machine.sampler import Sampler
 from pytest_batchgpu.rig.feeder import Feeder, LoadPattern, Observed, Sent
 from pytest_batchgpu.rig.loop import HEARTBEAT_S, Loop
 from pytest_batchgpu.routes.answer import Tokens
-from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.exchange import Body, Reply
 from pytest_batchgpu.routes.table import CHAT, route_of
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.workload.prompts import Prompter, with_fields
@@ -35,6 +35,7 @@ class Result(NamedTuple):
     position: int
     started: float
     completion: Completion
+    reply: Reply
 
 
 class EngineHandle:
@@ -178,7 +179,7 @@ class EngineHandle:
                     if sent is None:
                         break
                     completion = Completion.of(sent.request, sent.reply)
-                    yield Result(sent.position, sent.started, completion)
+                    yield Result(sent.position, sent.started, completion, sent.reply)
                 feeding.result()
             except BaseException:
                 self._abandoned = True

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
+from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.sketch import Floats, sketch_of
 
 CUT_OFF = "length"
@@ -86,6 +87,6 @@ def text_of(choice: Choice) -> str:
 
 def _parsed(arguments: str) -> object:
     try:
-        return msgspec.json.decode(arguments.strip() or "{}")
-    except (ValueError, RecursionError):
+        return decode(arguments.strip() or "{}", object)
+    except ValueError:
         return arguments

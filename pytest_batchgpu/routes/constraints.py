@@ -2,8 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-import msgspec
-
+from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.schemas import json_misfit, matches
 from pytest_batchgpu.routes.thoughts import visible_part
@@ -92,8 +91,8 @@ def fields_in(request: Body, text: str) -> Body:
     if schema_of(request) is None:
         return {}
     try:
-        return msgspec.json.decode(_past_the_thought(text), type=dict[str, Any])
-    except (ValueError, RecursionError):
+        return decode(_past_the_thought(text), type=dict[str, Any])
+    except ValueError:
         return {}
 
 
@@ -118,8 +117,8 @@ def _usable(kind: Kind, rule: object) -> Constraint | None:
     match kind, rule:
         case "json", str(encoded):
             try:
-                return Constraint(kind, msgspec.json.decode(encoded))
-            except (ValueError, RecursionError):
+                return Constraint(kind, decode(encoded, object))
+            except ValueError:
                 return Constraint(kind, {})
         case ("json", dict()) | ("choice", [_, *_]):
             return Constraint(kind, rule)

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.text import one_line
 
 Body = dict[str, Any]
@@ -58,8 +59,8 @@ def failure_reply(status: int, message: str) -> Reply:
 def error_message(body: bytes) -> str:
     """Return the message in any of the shapes that servers give an error."""
     try:
-        found = msgspec.json.decode(body)
-    except (ValueError, RecursionError):
+        found = decode(body, object)
+    except ValueError:
         return excerpt(body)
     for key in ("error", "detail", "message"):
         if isinstance(found, dict) and found.get(key):

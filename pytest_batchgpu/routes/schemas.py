@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.text import one_line
 
 _MATCH_TIMEOUT_S = 1.0
@@ -18,8 +19,8 @@ def json_misfit(text: str, schema: object) -> str | None:
     Servers accept such ones: with a type named "dict", or a $ref that leads nowhere.
     """
     try:
-        value = msgspec.json.decode(text)
-    except (ValueError, RecursionError):
+        value = decode(text, object)
+    except ValueError:
         return "is not valid JSON"
     if not schema:
         return None

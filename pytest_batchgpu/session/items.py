@@ -23,6 +23,12 @@ _FIXTURE = "stage_evidence"
 
 
 class GateItems:
+    """The pytest plugin that ties gates to items.
+
+    It gives each gate an item for every stage that it judges, sorts them by stage, and skips those
+    after a failed stage. Each item's outcome becomes a verdict.
+    """
+
     def __init__(self, run: Run, session: SessionRecord, redact: Callable[[str], str]) -> None:
         self._run = run
         self._session = session

@@ -38,7 +38,7 @@ from pytest_batchgpu.stages.extensions import gates_left_off
 from pytest_batchgpu.stages.prepare import prepare
 from pytest_batchgpu.stages.recorder import Recorder
 from pytest_batchgpu.text import escape_controls
-from pytest_batchgpu.tune.sweep import sweep
+from pytest_batchgpu.tune.sweep import TunedRun
 from pytest_batchgpu.workload.models import with_one_of
 
 NAME = "batchgpu-run"
@@ -183,14 +183,9 @@ class StagedRun:
             crash_harness,
             recorder,
             meter,
-            self._sweep if self.run.tuning else None,
+            TunedRun(self.run, self.run.tuning) if self.run.tuning else None,
         )
         self._open = writer, collector
-
-    def _sweep(self, engine: EngineHandle) -> None:
-        assert self.run.tuning
-        self._state.meter.show("trying batch sizes", 0, None, "")
-        sweep(self.run, self.run.tuning, engine, self._workload)
 
     def _save_progress(self, writer: RunWriter) -> None:
         writer.save()
@@ -223,6 +218,7 @@ class StagedRun:
             withdraw_reports(writer.folder, self._report)
         finally:
             self._state.close()
+        # A failed gate has already made the status 1. A run can also fail with no such item.
         if not self._report.is_acceptable(run.settings, in_ci=in_ci()):
             if self._report.verdict == "partial":
                 self._report.reason += " In CI that fails, unless allow_partial is set."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
-from pytest_batchgpu.clock import next_occurrence, time_of_day
+from pytest_batchgpu.clock import next_moment, time_of_day
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.units import parse_duration, parse_share
@@ -101,12 +101,11 @@ def _zone(name: str | None) -> tzinfo:
 def _next(key: str, text: str, after: datetime, zone: tzinfo) -> datetime:
     """Return a date and time as it is, or a time of day at its first occurrence ``after``."""
     if not re.match(r"\d{4}-\d\d-\d\d[T ]", text):
-        return next_occurrence(_time(key, text), after, zone)
+        _time(key, text)
     try:
-        given = datetime.fromisoformat(text)
+        return next_moment(text, after, zone)
     except ValueError:
         raise InputError(f"window.{key} is wrong. Write it like 2027-01-31T22:00.") from None
-    return given.replace(tzinfo=given.tzinfo or zone).astimezone(UTC)
 
 
 def _cutoff(window: Window, opens: datetime | None, length_s: float, zone: tzinfo) -> float:

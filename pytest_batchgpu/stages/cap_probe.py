@@ -9,17 +9,19 @@ from pytest_batchgpu.rig.feeder import LoadPattern, Observed
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.routes.exchange import Body
 
-_TOKENS = 64
+USUAL_TOKENS = 64
 """Long enough for the last request to arrive before the first one ends."""
 
 
-def probe_for_a_cap(engine: EngineHandle, batch_size: int, *, chat: bool) -> EngineLoad | None:
+def probe_for_a_cap(
+    engine: EngineHandle, batch_size: int, tokens: int, *, chat: bool
+) -> EngineLoad | None:
     """Return the load under one batch of tiny prompts, or None if the engine refused any."""
 
     def body(number: int) -> Body:
         text = f"Count upwards from {number}."
         prompt = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
-        return {**prompt, "max_tokens": _TOKENS, "temperature": 0, "ignore_eos": True}
+        return {**prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
     observed = Observed()
     results = list(engine.stream(map(body, range(batch_size)), LoadPattern(batch_size), observed))

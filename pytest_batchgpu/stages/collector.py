@@ -1,9 +1,11 @@
 """Runs a stage: its steps in the table's order, and the crash trials."""
 
-import importlib
-from collections.abc import Callable, Collection
+import math
+import pkgutil
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from msgspec import structs
 
@@ -14,10 +16,12 @@ from pytest_batchgpu.crash.harness import CrashHarness
 from pytest_batchgpu.errors import Dropped, EngineError, InputError, OutOfTime, explain
 from pytest_batchgpu.evidence.run import Run, Stage
 from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.machine.sampler import Sampler
-from pytest_batchgpu.plan.steps import MAIN, StepKind
+from pytest_batchgpu.plan.steps import MAIN, SOAK, StepKind
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.routes.exchange import Reply
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stages.context import StepContext
@@ -25,14 +29,28 @@ from pytest_batchgpu.stages.fingerprint import describe_engine, hashed_texts
 from pytest_batchgpu.stages.probing import make_probe, score_the_baselines_probe
 from pytest_batchgpu.stages.prompt_sizing import find_a_cut_prompt
 from pytest_batchgpu.stages.recorder import Meter, Recorder
-from pytest_batchgpu.stages.scoring import StageScorer, can_score, naming_the_scoring
+from pytest_batchgpu.stages.token_scores import StageScorer, can_score, naming_the_scoring
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import refuse_unless_served
+from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload, models_named
 
 _WARM_UP_RECORDS = 2
 _WARM_UP_TOKENS = 8
 _TIMED_BATCHES = 24
+_SHARE_ASKED_AGAIN = 0.1
+
+
+class Tuner(Protocol):
+    """The part that ``batchgpu tune`` has in one of its runs. Each method may raise Dropped."""
+
+    screens: bool
+
+    def sweep(self, context: StepContext) -> None:
+        """Try batch sizes before the first stage, and perhaps change the plan."""
+
+    def check_answers(self, stage: StageEvidence) -> None:
+        """Look at the ramp's answers before the other steps. Only a run that ``screens`` does."""
 
 
 @dataclass
@@ -53,8 +71,7 @@ class StageCollector:
     crash_harness: CrashHarness
     recorder: Recorder
     meter: Meter
-    before_the_stages: Callable[[EngineHandle], None] | None = None
-    """It gets the warm engine, and may change the plan. The tuner tries batch sizes here."""
+    tuner: Tuner | None = None
     _warmed: EngineHandle | None = field(default=None, init=False)
 
     def collect(
@@ -67,8 +84,8 @@ class StageCollector:
             if self._warmed:  # The fixture would start a new one, and hide that this one died.
                 self._warmed.check()
             warm = self._warm_up(engine())
-            if self.before_the_stages and len(self.run.stages) == 1:
-                self.before_the_stages(warm)
+            if self.tuner and len(self.run.stages) == 1:
+                self.tuner.sweep(self._context(SOAK, StageEvidence(self.run, 0), warm))
             self._run_stage(StageEvidence(self.run, number, self.folder), selected, warm)
             saved.failure = None
         except (Dropped, EngineError, OutOfTime, InputError) as error:
@@ -117,13 +134,23 @@ class StageCollector:
         unwanted = {kind for gate in gates_at(stage) if gate not in selected for kind in gate.steps}
         kinds = [kind for kind in stage.planned_kinds if kind not in unwanted]
         self.recorder.kept_tokens.wanted = self.run.scores_tokens and checks.fidelity in selected
-        for kind in kinds:
-            if not kind.fresh_engines:
-                self._run_step(kind, stage, engine)
+        tests_our_job = checks.resume in selected and self.settings.job.command is None
+        self.recorder.replies = dict.fromkeys(
+            r.id for r in self._job_records(stage) if tests_our_job
+        )
+        warm = [kind for kind in kinds if not kind.fresh_engines]
+        screening = self.tuner if self.tuner and self.tuner.screens else None
+        scored = [kind for kind in warm if kind.in_ramp or not screening]
+        for kind in scored:
+            self._run_step(kind, stage, engine)
             if kind is MAIN and not stage.main.answered:
                 return  # Nothing further could succeed, and its gates fail for want of evidence.
         if checks.fidelity in selected:
-            self._score_answers(stage, engine)
+            self._score_tokens(stage, engine)
+        if screening and (rest := warm[len(scored) :]):
+            screening.check_answers(stage)
+            for kind in rest:
+                self._run_step(kind, stage, engine)
         if checks.resume in selected:
             engine.check()
             self._run_crash_trials(stage)
@@ -135,12 +162,15 @@ class StageCollector:
                 self._run_step(kind, stage, engine)
 
     def _run_step(self, kind: StepKind, stage: StageEvidence, engine: EngineHandle) -> None:
-        context = StepContext(
+        run = pkgutil.resolve_name(f"{__package__}.steps.{kind.runner}")
+        run(self._context(kind, stage, engine))
+
+    def _context(self, kind: StepKind, stage: StageEvidence, engine: EngineHandle) -> StepContext:
+        return StepContext(
             kind, stage, self.settings, self.workload, engine, self.rig, self.sampler, self.recorder
         )
-        importlib.import_module(f"{__package__}.steps.{kind.module}").run(context)
 
-    def _score_answers(self, stage: StageEvidence, engine: EngineHandle) -> None:
+    def _score_tokens(self, stage: StageEvidence, engine: EngineHandle) -> None:
         run = self.run
         kept = self.recorder.kept_tokens
         redact = Redactor(self.settings)
@@ -155,18 +185,31 @@ class StageCollector:
                 score_the_baselines_probe(run, engine, kept.of(stage.main))
         kept.clear()
 
+    def _job_records(self, stage: StageEvidence) -> Sequence[Record]:
+        return self.workload.records[: self.settings.job.records or stage.plan.records]
+
     def _run_crash_trials(self, stage: StageEvidence) -> None:
         main = stage.main
         refused = {outcome.id for outcome in main.failed}  # They would fail in any job.
-        records = self.workload.records[: self.settings.job.records or len(main.ids)]
-        records = [record for record in records if record.id not in refused]
+        records = [record for record in self._job_records(stage) if record.id not in refused]
 
         def show(done: int) -> None:
             self.meter.show(f"stage {stage.number} resume", done, None, "schedules")
 
+        known = self._replies_to_replay(main)
         stage.saved.resume = self.crash_harness.test(
-            self.settings, self.workload, records, main.batch_size, show
+            self.settings, self.workload, records, main.batch_size, show, known
         )
+
+    def _replies_to_replay(self, main: Step) -> dict[str, Reply]:
+        """``batchgpu run`` asks what the main step asked, so it can have the same replies.
+
+        The records with the shortest answers go to the engine, to try its replies unstreamed.
+        """
+        replies = self.recorder.replies
+        by_length = sorted(main.answered, key=lambda outcome: outcome.output_length)
+        known = [(each.id, reply) for each in by_length if (reply := replies.get(each.id))]
+        return dict(known[math.ceil(_SHARE_ASKED_AGAIN * len(known)) :])
 
     def _time_the_job(self, stage: StageEvidence) -> None:
         """A job that waits for its slowest record is only as slow as the real input's tail."""

@@ -1,10 +1,11 @@
-"""What the module of a step is handed."""
+"""What the function of a step is handed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pytest_batchgpu.analysis.capacity import needs_a_probe
+from pytest_batchgpu.evidence.load import EngineLoad
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.machine.sampler import Sampler
@@ -13,7 +14,7 @@ from pytest_batchgpu.rig.feeder import LoadPattern
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.settings.schema import Settings
-from pytest_batchgpu.stages.cap_probe import probe_for_a_cap
+from pytest_batchgpu.stages.cap_probe import USUAL_TOKENS, probe_for_a_cap
 from pytest_batchgpu.stages.recorder import Recorder, Task
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload
@@ -53,9 +54,13 @@ class StepContext:
         with self.recorder.measuring(self.stage.saved, step):
             yield step
         if needs_a_probe(step):
-            chat = "prompt" not in self.workload.request(self.workload.records[0])
-            with self.sampler.phase("warming"):
-                step.probe_load = probe_for_a_cap(self.engine, batch_size, chat=chat)
+            step.probe_load = self.probe(batch_size)
+
+    def probe(self, batch_size: int, tokens: int = USUAL_TOKENS) -> EngineLoad | None:
+        """Return the warm engine's load under one batch of tiny prompts, with answers so long."""
+        chat = "prompt" not in self.workload.request(self.workload.records[0])
+        with self.sampler.phase("warming"):
+            return probe_for_a_cap(self.engine, batch_size, tokens, chat=chat)
 
     def send(self, step: Step, tasks: Iterable[Task]) -> None:
         """Send tasks of an open step to the warm engine."""

@@ -37,7 +37,7 @@ def prepare(
         api_key(settings, url)
     workload = load_workload(settings)
     _check_requests(settings, workload.prompter, workload.records)
-    plan = make_plan(settings, len(workload), through, paced=tuning is not None)
+    plan = _plan(settings, workload, through, tuning)
     allow_connections(max(stage.batch_size for stage in plan[:through]))
     public = Redactor(settings).settings(settings)
     run = Run(
@@ -74,8 +74,16 @@ def prepare(
 def plan_again(run: Run, settings: Settings, workload: Workload) -> None:
     """Give a run other batch sizes, before its first step."""
     run.settings = settings
-    run.plan = make_plan(settings, len(workload), run.through, paced=True)
+    run.plan = _plan(settings, workload, run.through, run.tuning)
     run.questions = _questions(run.plan, workload)
+
+
+def _plan(settings: Settings, workload: Workload, through: int, tuning: Tuning | None) -> Plan:
+    if tuning is None:
+        return make_plan(settings, len(workload), through)
+    return make_plan(
+        settings, len(workload), through, paced=tuning.soaks, bridges=not tuning.screens
+    )
 
 
 def _questions(plan: Plan, workload: Workload) -> dict[int, str]:

@@ -15,10 +15,11 @@ from pytest_batchgpu.evidence.run import Stage
 from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
 from pytest_batchgpu.evidence.writer import RunWriter
 from pytest_batchgpu.machine.sampler import Sampler
+from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.rig.feeder import LoadPattern, Observed
 from pytest_batchgpu.rig.handle import EngineHandle, Result
 from pytest_batchgpu.rig.watchdog import Watchdog
-from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.exchange import Body, Reply
 from pytest_batchgpu.routes.requests import prompt_parts
 from pytest_batchgpu.routes.table import Route, route_of
 from pytest_batchgpu.settings.secrets import Redactor
@@ -40,7 +41,7 @@ class Task(NamedTuple):
     padding: str = ""
     """Text to put in front of the question."""
     lap: int = 0
-    """How many times this step has sent the record before."""
+    """How many times this step has sent the record before. A sweep does not count from 0."""
 
     @property
     def id(self) -> str:
@@ -76,6 +77,8 @@ class Recorder:
         self._scoring_error: InputError | None = None
         self.thinking = Thinking()
         self.kept_tokens = KeptTokens()
+        self.replies: dict[str, Reply | None] = {}
+        """The main step's reply is kept for each record whose id is a key here."""
 
     @contextmanager
     def measuring(self, stage: Stage, step: Step) -> Iterator[None]:
@@ -120,7 +123,8 @@ class Recorder:
                 yield body | {"return_token_ids": True} if scorable else body
 
         observed = Observed()
-        label = f"stage {stage.number} {step.name}, batch {step.batch_size}"
+        name = f"stage {stage.number} {step.name}" if stage.number else "sweep"
+        label = f"{name}, batch {step.batch_size}"
         total = None if step.kind.repeats_records else len(step.ids)
         self._meter.show(label, len(step.outcomes), total)
         for result in self.thinking.once_certain(engine.stream(bodies(), pattern, observed)):
@@ -128,6 +132,8 @@ class Recorder:
             line = self._transcript(stage, step, result, task, body)
             self._writer.record(line)
             step.outcomes.append(msgspec.convert(line, Outcome, from_attributes=True))
+            if step.kind is MAIN and task.id in self.replies:
+                self.replies[task.id] = result.reply
             # The ids would still spell a secret that was taken out of the text.
             tokens = result.completion.tokens if line.text == result.completion.text else None
             if tokens and wants_ids and not line.error:

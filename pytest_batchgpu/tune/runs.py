@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from pytest_batchgpu import checks
-from pytest_batchgpu.analysis.steady import steady_pace
 from pytest_batchgpu.checks.conclusion import judge_again
 from pytest_batchgpu.errors import EngineError, InputError, OutOfTime
 from pytest_batchgpu.evidence.reader import read_run, read_session
@@ -20,12 +19,14 @@ from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.tuning import Pace, Tuning
 from pytest_batchgpu.files.atomic import write_atomically
 from pytest_batchgpu.machine.child import Child, SpawnOptions
-from pytest_batchgpu.plan.steps import MAIN, SOAK
+from pytest_batchgpu.plan.steps import SOAK
 from pytest_batchgpu.report.document import Report, build_report
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.writing import as_toml
-from pytest_batchgpu.tune.setup import Entrant, Setup, for_a_search
+from pytest_batchgpu.tune.quality import last_answered_stage
+from pytest_batchgpu.tune.setup import Entrant, Setup, for_a_search, for_screening
+from pytest_batchgpu.tune.sweep import pace_of
 from pytest_batchgpu.workload.workload import digest
 
 
@@ -38,9 +39,7 @@ class CandidateRun:
 
     @property
     def last_stage(self) -> StageEvidence | None:
-        """The last whose main step finished."""
-        stages = [s for s in self.run.stages if any(e.kind is MAIN and e.finished for e in s.steps)]
-        return StageEvidence(self.run, stages[-1].number, self.folder) if stages else None
+        return last_answered_stage(self.run, self.folder)
 
     @property
     def pace(self) -> Pace | None:
@@ -48,7 +47,7 @@ class CandidateRun:
         stage = StageEvidence(self.run, self.run.through)
         for step in stage.saved.steps:
             if step.kind is SOAK and step.finished:
-                return steady_pace(step, stage.limits)
+                return pace_of(step, self.run.settings)
         return self.tuning.best if self.tuning.reference else next(iter(self.tuning.paces), None)
 
     @property
@@ -57,6 +56,12 @@ class CandidateRun:
 
 
 class Runs:
+    """Gives each entrant's run, from a child pytest or from its folder.
+
+    A run saves a key, which hashes all that it depends on. So a search that is started again keeps
+    each finished run whose key is the same.
+    """
+
     def __init__(self, setup: Setup, out: Path, say: Callable[[str], None]) -> None:
         self._setup = setup
         self._out = out
@@ -71,15 +76,24 @@ class Runs:
         reserve_s: float = 0,
         again: bool = False,
     ) -> CandidateRun:
-        """Return the entrant's run, or with ``again`` its second.
+        """Return the entrant's screening, or with ``again`` its run of the whole plan.
 
         Raises OutOfTime if it would not leave ``reserve_s``, and EngineError if no run was saved.
         """
         settings = for_a_search(entrant.settings)
+        through = self._setup.through
+        if not again:
+            settings = for_screening(settings, through)
+            through = len(settings.stage)
         folder = self._out / (f"{entrant.folder}.again" if again else entrant.folder)
         depends_on = [Redactor(settings).settings(settings), entrant.sweeps, self._setup.conditions]
+        max_spoiled = self._setup.given.limits.max_spoiled
         tuning = Tuning(
-            key=digest([*depends_on, reference and reference.run.began]), sweeps=entrant.sweeps
+            key=digest([*depends_on, reference and [reference.run.began, max_spoiled]]),
+            sweeps=entrant.sweeps,
+            screens=not again,
+            soaks=again or reference is None or settings.window is not None,
+            max_spoiled=max_spoiled,
         )
         if reference:
             tuning.reference = str(reference.folder.absolute())
@@ -93,14 +107,16 @@ class Runs:
         # A candidate can be far quicker than the reference, so half its time is worth a try.
         if deadline - time.monotonic() < (reference.seconds / 2 if reference and not again else 0):
             raise OutOfTime("What was left of time_budget was too short for it.")
-        doing = "running again" if again else "running"
+        doing = "running the whole plan" if again else "screening"
         self._say(f"{entrant.name}: {doing}; pytest's output is in {folder}.log")
-        ending = self._run(settings, tuning, folder, deadline)
+        ending = self._run(settings, through, tuning, folder, deadline)
         if (new := _saved(folder, tuning.key)) and not (found and found.run.began == new.run.began):
             return new
         raise EngineError(ending)
 
-    def _run(self, settings: Settings, tuning: Tuning, folder: Path, deadline: float) -> str:
+    def _run(
+        self, settings: Settings, through: int, tuning: Tuning, folder: Path, deadline: float
+    ) -> str:
         """Return how pytest ended."""
         redact = Redactor(settings)
         with tempfile.TemporaryDirectory(prefix="batchgpu-") as private:
@@ -109,7 +125,7 @@ class Runs:
             write_atomically(file, as_toml(settings, file.parent, with_secrets=True))
             command = [
                 *(sys.executable, "-m", "pytest", "-p", "batchgpu"),
-                f"--gpu-stage={self._setup.through}",
+                f"--gpu-stage={through}",
                 f"--gpu-config={file}",
                 f"--gpu-out={folder}",
                 f"--gpu-tuning={msgspec.json.encode(tuning).decode()}",

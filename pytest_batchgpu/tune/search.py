@@ -9,13 +9,12 @@ from pytest_batchgpu.evidence.tuning import Pace
 from pytest_batchgpu.plan.planner import with_batch_size
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.tune.proposals import better_batch_size, propose, why_none
-from pytest_batchgpu.tune.result import Result, Row, Standing
-from pytest_batchgpu.tune.rows import row_of
+from pytest_batchgpu.tune.result import Result, Row, Standing, row_of
 from pytest_batchgpu.tune.runs import CandidateRun, Runs, is_usable_reference
 from pytest_batchgpu.tune.setup import Entrant, Setup
 
-_ROOM = 1.25
-"""The time that is kept for the winner's second run, over that of its first."""
+_ROOM = 2.0
+"""The time that is kept for the winner's second run, over that of its screening."""
 
 
 class _Contender(NamedTuple):
@@ -26,10 +25,10 @@ class _Contender(NamedTuple):
 
 
 class Search:
-    """Runs the reference, and then each candidate against it.
+    """Screens the reference, and then each candidate against it.
 
-    The fastest candidate that passes, holds its answers and beats the reference is the leader. It
-    is recommended only if a second run confirms all that.
+    A candidate that passes, holds its answers and seems faster is a contender. The contenders run
+    the whole plan, the fastest first, and the first that confirms all three is recommended.
     """
 
     def __init__(self, setup: Setup, runs: Runs, on_progress: Callable[[Result], None]) -> None:
@@ -39,7 +38,8 @@ class Search:
         self.result = Result()
         self.best: Settings | None = None
         self.has_a_reference = False
-        self._leader: _Contender | None = None
+        self._contenders: list[_Contender] = []
+        """The fastest first."""
 
     def run(self) -> None:
         setup = self._setup
@@ -64,9 +64,10 @@ class Search:
             )
         for entrant in entrants:
             self._enter(entrant, reference, pace)
-        if self._leader:
-            self._confirm(self._leader, reference, pace)
-        else:
+        for contender in self._contenders:
+            if not self.best:
+                self._confirm(contender, reference, pace)
+        if not self._contenders:
             result.reason = (
                 "No candidate passes the gates, holds its answers and beats the reference by more"
                 " than noise."
@@ -75,17 +76,15 @@ class Search:
             result.reason += f" {untried} did not fit in time_budget: run the command again."
 
     def _enter(self, entrant: Entrant, reference: CandidateRun, usual: Pace) -> None:
-        leader = self._leader
-        tried, row = self._try(
-            entrant, reference, reserve_s=_ROOM * leader.seconds if leader else 0
-        )
+        reserve_s = _ROOM * self._contenders[0].seconds if self._contenders else 0
+        tried, row = self._try(entrant, reference, reserve_s=reserve_s)
         if tried and (pace := tried.pace) and row.verdict == "pass":
-            if doubt := _why_stale(tried, reference) or _why_no_gain(
-                entrant, pace, reference, usual
-            ):
+            no_gain = _why_no_gain(entrant, pace, reference, usual, Pace.seems_to_beat)
+            if doubt := _why_stale(tried, reference) or no_gain:
                 row.findings.append(doubt)
-            elif not leader or pace.records_per_s > leader.pace.records_per_s:
-                self._leader = _Contender(entrant, pace, row, tried.seconds)
+            else:
+                self._contenders.append(_Contender(entrant, pace, row, tried.seconds))
+                self._contenders.sort(key=lambda each: -each.pace.records_per_s)
         self._add(row)
 
     def _confirm(self, leader: _Contender, reference: CandidateRun, usual: Pace) -> None:
@@ -96,7 +95,7 @@ class Search:
         settings = with_batch_size(leader.entrant.settings, size)
         tried, row = self._try(Entrant(name, settings, sweeps=False), reference, again=True)
         pace = tried.pace if tried and row.verdict == "pass" else None
-        if pace and not (doubt := _why_no_gain(leader.entrant, pace, reference, usual)):
+        if pace and not (doubt := _why_no_gain(leader.entrant, pace, reference, usual, Pace.beats)):
             error = (row.gain or 0) * math.hypot(pace.error, usual.error)
             result.recommended = name
             result.gain = row.gain
@@ -107,7 +106,7 @@ class Search:
                 " times as fast as the reference, and its answers held."
             )
             return
-        result.reason = f"{name} was the fastest, but a second run did not confirm it."
+        result.reason = f"{name} seemed faster, but a second run did not confirm it."
         if row.verdict == "not tried":
             result.reason += " That run did not fit in time_budget: run the command again."
         causes = [doubt] if pace else row.findings
@@ -152,10 +151,16 @@ def _why_stale(tried: CandidateRun, reference: CandidateRun) -> str | None:
     return None
 
 
-def _why_no_gain(entrant: Entrant, pace: Pace, reference: CandidateRun, usual: Pace) -> str | None:
-    if not pace.beats(usual):
+def _why_no_gain(
+    entrant: Entrant,
+    pace: Pace,
+    reference: CandidateRun,
+    usual: Pace,
+    beats: Callable[[Pace, Pace], bool],
+) -> str | None:
+    if not beats(pace, usual):
         return "It is no faster than the reference, beyond noise."
     best = better_batch_size(reference)
-    if entrant.sweeps and best and pace.batch_size != usual.batch_size and not pace.beats(best):
+    if entrant.sweeps and best and pace.batch_size != usual.batch_size and not beats(pace, best):
         return f"Its gain is the batch size's: the reference is as fast at {best.batch_size}."
     return None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from pytest_batchgpu.checks.gates.baseline import ALLOWANCES
+from pytest_batchgpu.checks.table import installed_gates
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.machine.nvml import GpuInfo
 from pytest_batchgpu.plan.planner import make_plan, with_batch_size
@@ -21,6 +22,8 @@ from pytest_batchgpu.workload.workload import digest, load_workload
 REFERENCE = "reference"
 _OF_OTHER_RUNS = (*ALLOWANCES, "max_divergence", "max_spoiled", "min_reuse_speedup")
 """Limits that need a baseline or the study, which a search leaves out."""
+_OF_THE_WHOLE_PLAN = ("max_long_p99", "max_drain", "max_drift", "max_memory_growth")
+"""Limits that need steps which a screening leaves out."""
 
 
 class Entrant(NamedTuple):
@@ -94,4 +97,32 @@ def for_a_search(settings: Settings) -> Settings:
         time_budget=None,
         tune=Tune(max_batch_size=settings.tune.max_batch_size),
         limits=structs.replace(settings.limits, **dict.fromkeys(_OF_OTHER_RUNS)),
+    )
+
+
+def for_screening(settings: Settings, through: int) -> Settings:
+    """Shorten a plan to its first stage, its smallest batch and stage ``through``.
+
+    A forecast needs the rehearsal, so a plan with a window keeps that too. The user's own gates may
+    count on the whole plan, and are left out.
+    """
+    asked = settings.stage[:through]
+    smallest = min(range(through), key=lambda place: asked[place].batch_size)
+    rehearsals = [n for n, stage in enumerate(asked) if stage.rehearse and settings.window][-1:]
+    stages = []
+    for place in sorted({0, smallest, *rehearsals, through - 1}):
+        stage = structs.replace(asked[place], rehearse=place in rehearsals, soak=None)
+        if place > smallest and stage.batch_size > asked[smallest].batch_size:  # It has controls.
+            stage = structs.replace(stage, reference_batch_size=None)
+        stages.append(stage)
+    gates = installed_gates(settings)
+    return structs.replace(
+        settings,
+        stage=tuple(stages),
+        limits=structs.replace(settings.limits, **dict.fromkeys(_OF_THE_WHOLE_PLAN)),
+        job=structs.replace(settings.job, max_redone=None),
+        gate_files=(),
+        extensions={
+            name: table for name, table in settings.extensions.items() if name not in gates
+        },
     )

@@ -1,82 +1,155 @@
-"""Finds the batch size at which an engine is fastest. The stages then judge it at that size."""
+"""What a run does for ``batchgpu tune``: it finds its fastest batch size, and may end early."""
 
-import itertools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import structs
 
 from pytest_batchgpu import units
-from pytest_batchgpu.analysis.capacity import REMEDIABLE, needs_a_probe
-from pytest_batchgpu.analysis.steady import steady_pace
+from pytest_batchgpu.analysis.capacity import REMEDIABLE, cap_in, capacity_in
+from pytest_batchgpu.analysis.pace import measure_pace
+from pytest_batchgpu.analysis.settling import Goal
 from pytest_batchgpu.errors import Dropped, EngineError
-from pytest_batchgpu.evidence.load import summarise_load
+from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.evidence.run import Run
-from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.tuning import Pace, Tuning
 from pytest_batchgpu.plan.planner import with_batch_size
-from pytest_batchgpu.plan.steps import SOAK
-from pytest_batchgpu.rig.feeder import LoadPattern, Observed
-from pytest_batchgpu.rig.handle import EngineHandle
-from pytest_batchgpu.routes.exchange import Body
-from pytest_batchgpu.routes.requests import prompt_length
-from pytest_batchgpu.routes.table import route_of
-from pytest_batchgpu.stages.cap_probe import probe_for_a_cap
-from pytest_batchgpu.stages.laps import laps
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.prepare import plan_again
-from pytest_batchgpu.workload.workload import Workload
+from pytest_batchgpu.stages.steps.soak import keep_full
+from pytest_batchgpu.stats import finite, percentile
+from pytest_batchgpu.tune.quality import judge_quality, last_answered_stage
 
-_WAVES = 3
-_FEWEST_RECORDS = 40
-_LEAST_S = 0.7
+_ROUGH_PACE = Goal(batches=1, least_records=40, least_s=0.7)
+_MOST_S = 600.0
+"""At one batch size. A request that hangs would keep the pace from ever being known."""
 _LAPS_APART = 10**6
+_PROBE_TOKENS = 256
+"""A doubled batch takes a while to arrive, and the engine has to stand at its cap for longer."""
 _MUCH_PREEMPTED = 0.1
 _CLEARLY_SLOWER = 0.85
 
 
-def sweep(run: Run, tuning: Tuning, engine: EngineHandle, workload: Workload) -> None:
-    """Fill in ``tuning``, and give a candidate's plan the best size. Raises Dropped."""
-    stage = run.plan[run.through - 1]
+class TunedRun:
+    """The tuner's part in one run. It saves what it finds in ``tuning``.
 
-    def measure(size: int) -> Pace:
+    The sweep's steps are short soaks. Their records are saved as stage 0, which no gate judges.
+    """
+
+    def __init__(self, run: Run, tuning: Tuning) -> None:
+        self._run = run
+        self._tuning = tuning
+        self.screens = tuning.screens
+        self._has_gauges = False
+
+    def sweep(self, context: StepContext) -> None:
+        """Find the best batch size, and give it to a candidate's plan."""
+        run = self._run
+        tuning = self._tuning
+        stage = run.plan[run.through - 1]
+        if not self.screens:
+            return
+        best = self._measure(context, stage.batch_size)
+        if tuning.sweeps and best.records_per_s:
+            most = min(stage.records, run.settings.tune.max_batch_size or stage.records)
+            best = climb(best, lambda size: self._measure(context, size), most)
+            # Whether a higher cap is worth proposing depends on the gain from half of this one.
+            at_its_cap = tuning.paces[-1].limited_by == "max_num_seqs" and len(tuning.paces) == 2
+            if tuning.reference is None and at_its_cap and best.batch_size > 1:
+                self._measure(context, best.batch_size // 2)
+        tuning.best = best
+        floor = tuning.drop_below
+        if (
+            floor
+            and 0 < best.records_per_s < _CLEARLY_SLOWER * floor.records_per_s
+            and floor.beats(best)
+        ):
+            tuning.dropped = True
+            raise Dropped(
+                f"It was dropped before its gates: its best is {units.number(best.records_per_s)}"
+                f" records a second, and the reference does {units.number(floor.records_per_s)}."
+            )
+        if tuning.reference and best.batch_size != stage.batch_size:
+            plan_again(run, with_batch_size(run.settings, best.batch_size), context.workload)
+
+    def check_answers(self, stage: StageEvidence) -> None:
+        """End a candidate's run if the search is going to reject its answers anyway."""
+        tuning = self._tuning
+        if tuning.reference is None or not stage.is_last:
+            return
+        folder = Path(tuning.reference)
+        old = last_answered_stage(read_run(folder), folder)
+        limits = structs.replace(stage.limits, max_spoiled=tuning.max_spoiled)
+        settings = structs.replace(self._run.settings, limits=limits)
+        if old and judge_quality(old, stage, settings).loss.failed:
+            tuning.dropped = True
+            raise Dropped("Its run was ended early, for its answers.")
+
+    def _measure(self, context: StepContext, size: int) -> Pace:
+        run = self._run
+        paces = self._tuning.paces
         try:
-            step = _send(engine, workload, size, _LAPS_APART * (len(tuning.paces) + 1))
+            if capped := self._with_only_a_longer_queue(context, size):
+                paces.append(capped)
+                return capped
+            lap = _LAPS_APART * (len(paces) + 1)
+            step = keep_full(context, size, _ROUGH_PACE, most_s=_MOST_S, first_lap=lap)
         except EngineError as error:
             message = f"At batch {size}: {error}"
-            if size > stage.batch_size:
+            if size > run.plan[run.through - 1].batch_size:
                 message += "\nSet tune.max_batch_size below that."
             raise EngineError(message) from None
-        tuning.paces.append(steady_pace(step, run.settings.limits))
-        return tuning.paces[-1]
+        self._has_gauges = step.load is not None
+        paces.append(pace_of(step, run.settings))
+        return paces[-1]
 
-    best = measure(stage.batch_size)
-    if tuning.sweeps and best.records_per_s:
-        best = climb(best, measure, min(stage.records, run.settings.tune.max_batch_size or 2**62))
-    tuning.best = best
-    floor = tuning.drop_below
-    if (
-        floor
-        and 0 < best.records_per_s < _CLEARLY_SLOWER * floor.records_per_s
-        and floor.beats(best)
-    ):
-        tuning.dropped = True
-        raise Dropped(
-            f"It was dropped before its gates: its best is {units.number(best.records_per_s)}"
-            f" records a second, and the reference does {units.number(floor.records_per_s)}."
-        )
-    if tuning.reference and best.batch_size != stage.batch_size:
-        plan_again(run, with_batch_size(run.settings, best.batch_size), workload)
+    def _with_only_a_longer_queue(self, context: StepContext, size: int) -> Pace | None:
+        """If the last size had already reached the engine's cap, this one has the same pace."""
+        last = self._tuning.paces[-1] if self._has_gauges else None
+        if last and size > last.batch_size:
+            cap = cap_in(context.probe(size, _PROBE_TOKENS), size)
+            if cap and cap <= last.batch_size:
+                return structs.replace(last, batch_size=size, held=cap, limited_by="max_num_seqs")
+        return None
+
+
+def pace_of(step: Step, settings: Settings) -> Pace:
+    """Sum up a step that kept the engine full."""
+    limits = settings.limits
+    total = len(step.outcomes)
+    measured = measure_pace(step, waves=settings.feed == "waves") if step.answered else None
+    capacity = capacity_in(step)
+    waits = [outcome.wait_s for outcome in step.outcomes]
+    latencies = {50: limits.max_p50, 95: limits.max_p95, 99: limits.max_p99}
+    is_in_time = all(percentile(waits, p) <= limit for p, limit in latencies.items() if limit)
+    return Pace(
+        batch_size=step.batch_size,
+        records_per_s=measured.records_per_s if measured else 0.0,
+        error=measured.error if measured else 0.0,
+        p99_s=finite(percentile(waits, 99)),
+        held=capacity.cap or (capacity.limited_by and capacity.held) or step.batch_size,
+        limited_by=capacity.limited_by,
+        preemptions_per_record=(step.load.preemptions or 0) / total if step.load else 0.0,
+        in_limits=is_in_time and len(step.failed) <= limits.max_error_rate * total,
+    )
 
 
 def climb(start: Pace, measure: Callable[[int], Pace], most: int) -> Pace:
     """Double the batch size for as long as that is faster, or else lower it likewise."""
     best = start
+    is_level = False
     while best.in_limits and best.limited_by not in REMEDIABLE and most >= 1.25 * best.batch_size:
         larger = measure(min(most, 2 * best.batch_size))
         if not (larger.in_limits and larger.beats(best)):
+            is_level = not best.beats(larger)  # Then a smaller batch is no faster either.
             break
         best = larger
     if best.limited_by == "max_num_seqs":  # The stages would fail a batch that is over the cap.
         return measure(best.held)
-    if best is not start:
+    if best is not start or is_level:
         return best
     while size := _smaller(best):
         smaller = measure(size)
@@ -95,50 +168,3 @@ def _smaller(pace: Pace) -> int:
 
 def _waits_less(pace: Pace, than: Pace) -> bool:
     return pace.in_limits or bool(pace.p99_s and than.p99_s and pace.p99_s < 0.8 * than.p99_s)
-
-
-def _send(engine: EngineHandle, workload: Workload, size: int, first_lap: int) -> Step:
-    """Keep the engine full for a few waves. The step is like a soak, but keeps no text."""
-    engine.reset_cache()
-    step = Step(name=SOAK.name, batch_size=size, ids=[])
-    observed = Observed()
-    began = time.monotonic()
-    lengths = []
-
-    def has_enough() -> bool:
-        gauges = engine.gauges
-        wave = min(size, gauges.running) if gauges and gauges.waiting else size
-        is_long_enough = time.monotonic() - began > _LEAST_S
-        return is_long_enough and len(step.outcomes) >= max(_FEWEST_RECORDS, _WAVES * wave)
-
-    def bodies() -> Iterator[Body]:
-        for task in itertools.takewhile(lambda _: not has_enough(), laps(workload, first_lap)):
-            body = workload.prompter.body(task.record, task.padding)
-            lengths.append(prompt_length(body))
-            yield body
-
-    for result in engine.stream(bodies(), LoadPattern(size, engine.settings.feed), observed):
-        done = result.completion
-        step.outcomes.append(
-            Outcome(
-                stage=0,
-                step=step.name,
-                id=str(result.position),
-                correct=None,
-                error=done.error,
-                latency_s=None if done.error else done.latency_s,
-                ended_s=result.started + done.latency_s,
-                prompt_tokens=done.prompt_tokens,
-                output_tokens=done.output_tokens,
-                prompt_chars=lengths[result.position],
-                output_chars=len(done.text),
-            )
-        )
-    step.elapsed_s = time.monotonic() - began
-    step.peak_in_flight = observed.peak_in_flight
-    request = workload.request(workload.records[0])
-    if route_of(request).limit_field:
-        step.load = summarise_load(observed.readings, size)
-    if needs_a_probe(step):
-        step.probe_load = probe_for_a_cap(engine, size, chat="prompt" not in request)
-    return step

@@ -9,9 +9,8 @@ import msgspec
 
 from pytest_batchgpu import extensions
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.leaves import canonical, leaves
 from pytest_batchgpu.files.lines import read_text
-from pytest_batchgpu.files.nested import parse_json
+from pytest_batchgpu.files.nested import canonical, leaves, parse_json
 from pytest_batchgpu.routes.schemas import validator_for
 from pytest_batchgpu.routes.thoughts import visible_part
 from pytest_batchgpu.settings.schema import Settings

@@ -7,7 +7,6 @@ import pytest
 
 from pytest_batchgpu import checks
 from pytest_batchgpu.analysis.capacity import capacity_in, needs_a_probe
-from pytest_batchgpu.analysis.steady import records_for_a_pace
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
 from pytest_batchgpu.evidence.load import EngineLoad, Reading, summarise_load
 from pytest_batchgpu.evidence.samples import Gauges
@@ -66,11 +65,6 @@ def test_diagnosis(rows, probe, verdict, held, cause):
 )
 def test_the_probe_is_sent_only_when_a_cap_could_explain_the_queue(rows, wanted):
     assert needs_a_probe(stage_under(rows).main) == wanted
-
-
-def test_a_soak_for_the_pace_allows_for_an_engine_that_was_slow_to_fill():
-    assert records_for_a_pace(stage_under(PREFILL, FULL).main) == 2 * SIZE
-    assert records_for_a_pace(stage_under([*PREFILL, (99, 1, 0.3)], FULL).main) > 5 * SIZE
 
 
 def test_prefill_is_not_blamed_when_the_answers_are_longer_than_the_prompts():

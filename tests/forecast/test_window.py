@@ -302,7 +302,7 @@ def test_a_slowdown_that_noise_could_hide_is_listed_if_it_would_overrun(duration
 def test_noise_in_the_second_half_seldom_passes_a_trend_off_as_a_warm_up():
     rng, rising = numpy.random.default_rng(0), numpy.linspace(0.87, 1.13, 120)
     found = [find_trend(rising + rng.normal(0, 0.14, 120), 10) for _ in range(1000)]
-    assert found.count(None) <= 40
+    assert sum(each is None or each.levels_off for each in found) <= 40
 
 
 def test_a_trend_shows_through_the_noise_of_the_answers_lengths():

@@ -7,7 +7,7 @@ from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.first_rules import good_by_first_rules, needs_the_first_rules
 from pytest_batchgpu.checks.pairs import describe, mcnemar_verdict, measure_of
-from pytest_batchgpu.checks.table import alpha_of
+from pytest_batchgpu.checks.table import alpha_since_a_baseline
 from pytest_batchgpu.checks.verdicts import Show, all_of, decide, failed, skipped
 from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.baseline import (
@@ -34,7 +34,6 @@ ALLOWANCES = {
 @gate(
     requires=NAMES_A_BASELINE,
     applies=lambda stage: stage.run.baseline is not None,
-    tests=1,
     limits=list(ALLOWANCES),
     rank=140,
 )
@@ -56,7 +55,8 @@ def baseline(stage: StageEvidence) -> Verdict:
     was_good = {id_ for id_, flag in zip(main.ids, before.good, strict=True) if flag == "1"}
     lost = [outcome for outcome in main.outcomes if outcome.id in was_good and not outcome.good]
     examples = [describe(outcome) for outcome in lost[:5]]
-    return no_regression(old, new, now, stage.limits, alpha_of(stage.run), examples)
+    alpha = alpha_since_a_baseline(stage.limits, new.through)
+    return no_regression(old, new, now, stage.limits, alpha, examples)
 
 
 def no_regression(

@@ -39,8 +39,17 @@ def long_inputs(stage: StageEvidence) -> Verdict:
     """
     step = stage.step(LONG_INPUTS.name)
     padding = stage.saved.padding
-    quiet = stage.step(LONG_CONTROL.name) if padding and padding.filler_chars else None
-    verdicts = [all_answered(stage, step), _in_time(stage, step, quiet), *_read_whole(stage, step)]
+    padded = [outcome for outcome in step.outcomes if outcome.padded]
+    quiet = stage.step(LONG_CONTROL.name) if padded and padding and padding.has_a_control else None
+    # A short prompt may have to wait while the engine reads all the long ones.
+    queue_s = padding.reading_s if padding else 0
+    if quiet:
+        queue_s = quiet.elapsed_s
+    verdicts = [
+        all_answered(stage, step),
+        _in_time(stage, step, queue_s),
+        *_read_whole(stage, step),
+    ]
     # Typical records would dilute a drop in the few padded ones, so those get their own test.
     pairs = pair_up(stage, step)
     if others := [pair for pair in pairs if not pair.after.padded]:
@@ -49,10 +58,14 @@ def long_inputs(stage: StageEvidence) -> Verdict:
     if quiet:
         verdicts += [
             _in_the_control(verdict)
-            for verdict in (all_answered(stage, quiet), _in_time(stage, quiet, quiet))
+            for verdict in (all_answered(stage, quiet), _in_time(stage, quiet, queue_s))
             if verdict.failed
         ]
         verdicts += _padded_answers(stage, [pair for pair in pairs if pair.after.padded])
+        verdicts += _cost_of_padding(stage, quiet.outcomes, "even on a quiet engine")
+    elif padded:
+        verdicts.append(skipped("Too few prompts were padded to pair.", _too_few(len(padded))))
+        verdicts += _cost_of_padding(stage, padded, "in a full batch")
     verdict = all_of(verdicts)
     summary = _what_ran(stage, step)
     verdict.message += f"\n{summary.message}"
@@ -65,7 +78,7 @@ def _in_the_control(verdict: Verdict) -> Verdict:
     return verdict
 
 
-def _in_time(stage: StageEvidence, step: Step, quiet: Step | None) -> Verdict:
+def _in_time(stage: StageEvidence, step: Step, queue_s: float) -> Verdict:
     waits = [outcome.wait_s for outcome in step.outcomes]
     if not step.answered:
         return failed("No request was answered, so every latency is infinite.")
@@ -73,8 +86,7 @@ def _in_time(stage: StageEvidence, step: Step, quiet: Step | None) -> Verdict:
         p99 = percentile(waits, 99)
         verdict = within("p99 latency", p99, "max_long_p99", limit, units.duration, len(waits))
     elif checks_the_tail(step, stage.limits):
-        # A short prompt may have to wait while the engine reads all the long ones.
-        verdict = no_gross_tail(step, stage.limits, queue_s=quiet.elapsed_s if quiet else 0)
+        verdict = no_gross_tail(step, stage.limits, queue_s)
     else:
         p99_text = units.duration(percentile(waits, 99))
         claim = f"That long prompts are quick enough: p99 is {p99_text}. Set gates.max_long_p99."
@@ -116,23 +128,25 @@ def _padded_answers(stage: StageEvidence, pairs: list[Pair]) -> Iterator[Verdict
     alpha = alpha_of(stage.run) / 2
     verdict = no_drop_between(pairs, alpha, "when padded prompts ran in a full batch")
     if verdict.limit is None and stage.run.has_gold:
-        claim = f"That a full batch does not harm answers to long prompts: {len(pairs)} ran."
-        verdict.unproven.append(f"{claim} {_MORE_TIME}")
+        verdict.unproven.append(_too_few(len(pairs)))
     yield verdict
     backwards = [Pair(after, before, size) for before, after, size in pairs]
     if (other := no_drop_between(backwards, alpha, "when padded prompts ran by themselves")).failed:
         yield other
-    yield from _cost_of_padding(stage, [pair.before for pair in pairs])
 
 
-def _cost_of_padding(stage: StageEvidence, quiet: list[Outcome]) -> Iterator[Verdict]:
+def _too_few(padded: int) -> str:
+    return f"That a full batch does not harm answers to long prompts: {padded} ran. {_MORE_TIME}"
+
+
+def _cost_of_padding(stage: StageEvidence, padded: list[Outcome], where: str) -> Iterator[Verdict]:
     """Say what padding itself cost. It fails only if no answer at all came whole and readable."""
     plain = {outcome.id: outcome for outcome in stage.main.outcomes}
-    pairs = [(plain[each.id], each) for each in quiet if each.id in plain]
+    pairs = [(plain[each.id], each) for each in padded if each.id in plain]
     usable = [after for before, after in pairs if _is_usable(before)]
     if len(usable) >= 2 and not any(map(_is_usable, usable)):
         summary = (
-            "Even on a quiet engine, every answer to a padded prompt was cut off or unreadable."
+            f"Every answer to a padded prompt was cut off or unreadable, {where}."
             " If your prompts are never so long, set context_limit or window.input."
         )
         yield failed("\n".join([summary, *map(describe, usable[:3])]))
@@ -140,7 +154,7 @@ def _cost_of_padding(stage: StageEvidence, quiet: list[Outcome]) -> Iterator[Ver
     if after < before:
         change = (
             f"{measure_of(stage.run.has_gold)} went from {before} to {after} of {len(pairs)} when"
-            " prompts were padded, even on a quiet engine. Healthy models do that too."
+            f" prompts were padded, {where}. Healthy models do that too."
         )
         yield decide(True, change, unproven=[f"That the model copes with long prompts. {change}"])
 

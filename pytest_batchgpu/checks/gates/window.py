@@ -1,11 +1,8 @@
 """The batch fits its window on 95 nights in 100, and nothing needs someone who is not there."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.capacity import REMEDIABLE, capacity_in
@@ -17,6 +14,8 @@ from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.forecast import Forecast
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.forecast.model import forecast, job_model
+from pytest_batchgpu.forecast.simulation import JobModel, simulate
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.window import (
     Night,
@@ -25,9 +24,6 @@ from pytest_batchgpu.settings.window import (
     night_of,
 )
 from pytest_batchgpu.stats import percentile
-
-if TYPE_CHECKING:
-    from pytest_batchgpu.forecast.simulation import JobModel
 
 _MARGIN = 1.1
 """A prompt this much longer than a measured one still counts as measured."""
@@ -90,8 +86,6 @@ def forecast_of(stage: StageEvidence) -> Forecast:
 
 def _forecast(stage: StageEvidence) -> tuple[Window, Night, JobModel, Forecast]:
     pace_step = stage.pace_step
-    # Only now: numpy is slow to import, and the first request should not wait for it.
-    from pytest_batchgpu.forecast.model import forecast, job_model
 
     settings = stage.run.settings.window
     if settings is None:
@@ -104,8 +98,6 @@ def _forecast(stage: StageEvidence) -> tuple[Window, Night, JobModel, Forecast]:
 def _too_slow(
     stage: StageEvidence, settings: Window, night: Night, job: JobModel, found: Forecast
 ) -> Iterator[str]:
-    from pytest_batchgpu.forecast.simulation import simulate
-
     acceptable = acceptable_remainder(settings, job.records)
     over_s = found.forecast_s["p95"] - job.deadline_s
     yield (

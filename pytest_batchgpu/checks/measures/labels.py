@@ -13,7 +13,7 @@ from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms
 from pytest_batchgpu.checks.verdicts import decide, failed
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.files.leaves import leaves
+from pytest_batchgpu.files.nested import leaves
 from pytest_batchgpu.routes.thoughts import visible_part
 from pytest_batchgpu.stats import wilson
 from pytest_batchgpu.text import one_line

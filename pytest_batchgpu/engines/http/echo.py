@@ -1,9 +1,9 @@
 """Has a server score given tokens, by echoing a prompt with its log probabilities."""
 
-import msgspec
 from msgspec import Struct
 
 from pytest_batchgpu.engines.protocol import TokenScore
+from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body
 
@@ -30,8 +30,8 @@ def request(tokens: Tokens) -> Body:
 def scores_in(response: bytes, tokens: Tokens) -> list[TokenScore] | None:
     """Return the scores of ``tokens.output``, or None unless the response has them all."""
     try:
-        found = msgspec.json.decode(response, type=_Response).choices[0].logprobs
-    except (ValueError, RecursionError):
+        found = decode(response, type=_Response).choices[0].logprobs
+    except ValueError:
         return None
     rows = list(zip(found.tokens, found.token_logprobs, found.top_logprobs, strict=False))
     scores = [

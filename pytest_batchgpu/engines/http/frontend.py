@@ -5,12 +5,12 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from aiohttp import web
 
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.http.responses import as_events
 from pytest_batchgpu.errors import EngineError
+from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, error_reply
 
 
@@ -52,8 +52,8 @@ class Frontend:
 
 async def read_body(request: web.Request) -> Body:
     try:
-        return msgspec.json.decode(await request.read(), type=dict[str, Any])
-    except (ValueError, RecursionError):
+        return decode(await request.read(), type=dict[str, Any])
+    except ValueError:
         refusal = error_reply(400, "the request is not a JSON object").body.decode()
         raise web.HTTPBadRequest(text=refusal, content_type="application/json") from None
 

@@ -1,1 +1,1 @@
-"""The modules that the table of steps names. Each one's ``run`` chooses records and sends them."""
+"""The functions that the table of steps names. Each chooses records and sends them."""

@@ -1,13 +1,14 @@
 """One batch that holds the longest prompts, and some that are lengthened with filler text.
 
-The time budget covers what the long prompts add to an ordinary batch, with their control.
+The time budget covers what the long prompts add to an ordinary batch, with their control or
+their token scores.
 """
 
 import bisect
 import math
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_batchgpu.evidence.prompts import Padding
 from pytest_batchgpu.routes.requests import prompt_length, token_limit
@@ -20,21 +21,32 @@ from pytest_batchgpu.stages.prompt_sizing import (
     size_up,
 )
 from pytest_batchgpu.stages.recorder import Task
-from pytest_batchgpu.stages.steps.long_control import QUIET_BATCH_SIZE, padded_tasks
+from pytest_batchgpu.workload.filler import filler
 from pytest_batchgpu.workload.prompts import DEFAULT_MAX_TOKENS
 from pytest_batchgpu.workload.record import Record
 
 FULLNESS = 0.9
 """Padding fills this share of the room between a prompt and the length that it aims at."""
 _ENOUGH_TO_PAIR = 16
+_FEWEST_TO_PAIR = 8
+"""Fewer pairs could not fail a statistical test, even if every answer were lost."""
 _LEAST_ROOM = 32
+_QUIET_BATCH_SIZE = 4
 
 
-def run(context: StepContext) -> None:
+def long_inputs(context: StepContext) -> None:
     with context.sampler.phase("warming"):
         tasks = _Chooser(context).choose()
     random.Random(0).shuffle(tasks)
     context.record(tasks, context.stage.main.batch_size)
+
+
+def long_control(context: StepContext) -> None:
+    """The padded prompts of long_inputs again, a few at a time: their control."""
+    padding = context.stage.saved.padding
+    if padding and padding.filler_chars and padding.has_a_control:
+        tasks = _padded_tasks(context.main_records, padding)
+        context.record(tasks, min(_QUIET_BATCH_SIZE, max(1, context.stage.plan.batch_size // 2)))
 
 
 class _Chooser:
@@ -71,7 +83,7 @@ class _Chooser:
         tasks |= {record.id: Task(record) for record in others}
         if padding:
             self._pad(others, padding, cost)
-            tasks |= {task.id: task for task in padded_tasks(others, padding)}
+            tasks |= {task.id: task for task in _padded_tasks(others, padding)}
         return list(tasks.values())
 
     def _aim(self) -> Padding | None:
@@ -107,7 +119,7 @@ class _Chooser:
 
         def seconds(count: int, tokens: float) -> float:
             read_twice = 2 * count * (cost.seconds(FULLNESS * tokens) - cost.fixed_s)
-            return read_twice + math.ceil(count / QUIET_BATCH_SIZE) * answer_s
+            return read_twice + math.ceil(count / _QUIET_BATCH_SIZE) * answer_s
 
         target = self._target(padding)
         most = min(max(_ENOUGH_TO_PAIR, math.ceil(self._size / 8)), math.ceil(self._size / 2))
@@ -121,6 +133,10 @@ class _Chooser:
             room = FULLNESS * (self._target(padding, record) - self._tokens(record))
             if room >= _LEAST_ROOM:
                 padding.filler_chars[record.id] = cost.chars(room - 16)
+        padded = len(padding.filler_chars)
+        padding.reading_s = padded * cost.seconds(FULLNESS * self._target(padding))
+        wants_same_texts = self._context.stage.limits.min_identical is not None
+        padding.has_a_control = padded >= _FEWEST_TO_PAIR or wants_same_texts
 
     def _by_usual_answers(self, records: Sequence[Record]) -> list[Record]:
         """Put answers of the usual length first. A long one would hold up the control."""
@@ -141,3 +157,8 @@ class _Chooser:
 
     def _tokens(self, record: Record) -> float:
         return self._known.get(record.id) or self._chars(record) / CAUTIOUS_CHARS_PER_TOKEN + 50
+
+
+def _padded_tasks(records: Iterable[Record], padding: Padding) -> list[Task]:
+    chars = padding.filler_chars
+    return [Task(each, filler(chars[each.id], each.id)) for each in records if each.id in chars]

@@ -1,4 +1,7 @@
-"""Has the quiet engine score the answers that it wrote under load, within a share of the time."""
+"""Has the quiet engine score the answers that it wrote under load, token by token.
+
+Whether an answer is right is another score, which the recorder gives.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -72,13 +75,14 @@ class StageScorer:
         self._meter = meter
         self._redact = redact
         self._second_looks = 0
+        self._on_padding_s = 0.0
         self.of_main: dict[str, list[TokenScore]] = {}
         """The scores of the main step's answers, by id."""
 
     def score_steps(self) -> None:
         """Score each step's sample. The main step comes last, and gets what time is left."""
         stage = self._stage
-        began = time.monotonic()
+        began = self._now()
         stages = stage.run.stages
         timed_s = sum(step.elapsed_s for each in stages for step in each.steps)
         earned_s = stage.run.settings.fidelity.time_share * timed_s
@@ -86,9 +90,13 @@ class StageScorer:
         judged = [step for step in stage.steps if checks.fidelity.name not in step.kind.opts_out]
         others = [step for step in judged if step.kind is not MAIN]
         for step in others:
-            self._score(step, time.monotonic() + allowed_s * _SHARE_OF_OTHER_STEPS / len(others))
+            self._score(step, self._now() + allowed_s * _SHARE_OF_OTHER_STEPS / len(others))
         self._score(stage.main, began + allowed_s)
-        stage.saved.scoring_s = time.monotonic() - began
+        stage.saved.scoring_s = self._now() - began
+
+    def _now(self) -> float:
+        """A clock that stops for padded prompts, whose time long_inputs.time_budget covers."""
+        return time.monotonic() - self._on_padding_s
 
     def _score(self, step: Step, deadline: float) -> None:
         pair = pairing(self._stage, step)
@@ -105,11 +113,14 @@ class StageScorer:
 
         tried = self._second_looks = 0
         for group, unchanged in self._groups(sample, is_unchanged):
-            if group and tried >= least and time.monotonic() > deadline:
+            if group and tried >= least and self._now() > deadline:
                 break
             step.unchanged += unchanged
             tried += len(group)
+            asked_at = time.monotonic()
             found = self._engine.score([each.tokens for each in group])
+            if any(each.outcome.padded for each in group):
+                self._on_padding_s += time.monotonic() - asked_at
             for each, scores in zip(group, found, strict=True):
                 if scores:
                     self._save(step, each, scores)

@@ -1,4 +1,4 @@
-"""What the two steps of the reuse-or-reload study share."""
+"""The two steps of the reuse-or-reload study."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -21,12 +21,28 @@ _COMPILE_CACHES = (
 )
 
 
-def study_tasks(context: StepContext) -> list[Task]:
+def reuse(context: StepContext) -> None:
+    """Half of the reuse-or-reload study: concurrent callers submit chunks to one new engine."""
+    study = context.settings.study
+    tasks = _tasks(context)
+    pattern = LoadPattern(min(study.batch_size, len(tasks)), chunk_size=study.chunk_size)
+    _record_on_fresh_engines(context, [tasks], pattern)
+
+
+def reload(context: StepContext) -> None:
+    """Half of the reuse-or-reload study: each chunk in turn, on an engine of its own."""
+    study = context.settings.study
+    tasks = _tasks(context)
+    chunks = [tasks[at : at + study.chunk_size] for at in range(0, len(tasks), study.chunk_size)]
+    _record_on_fresh_engines(context, chunks, LoadPattern(min(study.batch_size, len(chunks[0]))))
+
+
+def _tasks(context: StepContext) -> list[Task]:
     count = context.settings.study.records or min(DEFAULT_RECORDS, context.stage.plan.records)
     return list(map(Task, context.workload.records[:count]))
 
 
-def record_on_fresh_engines(
+def _record_on_fresh_engines(
     context: StepContext, shares: Sequence[Sequence[Task]], pattern: LoadPattern
 ) -> None:
     """Run a step with a new engine for each share of its tasks. Its time includes every load."""
