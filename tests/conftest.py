@@ -12,6 +12,7 @@ from tests.support import DATA, ROOT, FakeServer, Project  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+Project.may_fork = True
 
 
 @pytest.fixture

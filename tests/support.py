@@ -13,7 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 import tomlkit
+
+from tests.forking import Fork
 
 ROOT = Path(__file__).parent.parent
 FAKES = ROOT / "tests" / "fakes"
@@ -35,6 +38,11 @@ def stages(*shapes, rehearse=False):
     return tables
 
 
+def slow_except(*quick, of):
+    """Parameters, of which only the ``quick`` ones are in the default run."""
+    return [pytest.param(each, marks=[] if each in quick else pytest.mark.slow) for each in of]
+
+
 def server_command(port="{port}", **script):
     return [sys.executable, str(FAKES / "server.py"), str(port), json.dumps(script, default=str)]
 
@@ -53,11 +61,8 @@ def fake_worker(project, mode):
 
 class FakeServer:
     def __init__(self, command=None, **script):
-        self.process = subprocess.Popen(
-            command or server_command(0, **script),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
+        _python, *arguments = map(str, command or server_command(0, **script))
+        self.process = Fork(arguments, cwd=Path.cwd(), env=dict(os.environ), with_stderr=False)
         self.origin = f"http://127.0.0.1:{int(self.process.stdout.readline())}"
         self.url = f"{self.origin}/v1"
 
@@ -111,6 +116,9 @@ class Finished:
 class Project:
     """A user's folder."""
 
+    may_fork = False
+    """Whether a program that only runs to its end may be a fork. A benchmark's must not."""
+
     def __init__(self, path):
         self.path = path
         self.launcher = []
@@ -119,6 +127,7 @@ class Project:
         # Other installed plugins only slow each start. A test that needs one names it with -p.
         self.env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "BATCHGPU_LOCK_DIR": str(path)}
         self.env["CUDA_VISIBLE_DEVICES"] = ""  # A real GPU would change what the tests expect.
+        self._usual_env = dict(self.env)
 
     def write(self, name, content):
         file = self.path / name
@@ -142,15 +151,14 @@ class Project:
         return self.pytest(f"--gpu-stage={last}", f"--gpu-out={out}", *arguments, out=out, env=env)
 
     def pytest(self, *arguments, out="run", env=None):
-        return self.finish(self.start("pytest", *arguments, env=env), out)
+        return self._run("pytest", arguments, out, env)
 
     def batchgpu(self, *arguments, out="run", env=None):
-        return self.finish(self.start("batchgpu", *arguments, env=env), out)
+        return self._run("batchgpu", arguments, out, env)
 
     def start(self, program, *arguments, env=None, **options):
-        module = ["pytest", "-p", "batchgpu"] if program == "pytest" else ["pytest_batchgpu"]
         return subprocess.Popen(
-            [*self.launcher, sys.executable, "-m", *module, *map(str, arguments)],
+            [*self.launcher, sys.executable, *_as_a_module(program, arguments)],
             cwd=self.path,
             env=self.env | (env or {}),
             **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options},
@@ -162,6 +170,18 @@ class Project:
         finally:
             process.kill()
         return Finished(process.returncode, output, self.path / out)
+
+    def _run(self, program, arguments, out, env):
+        # Python and its libraries read some variables only as they load.
+        if self.may_fork and not (env or self.launcher) and self.env == self._usual_env:
+            fork = Fork(_as_a_module(program, arguments), cwd=self.path, env=self.env)
+            return self.finish(fork, out)
+        return self.finish(self.start(program, *arguments, env=env), out)
+
+
+def _as_a_module(program, arguments):
+    module = ["pytest", "-p", "batchgpu"] if program == "pytest" else ["pytest_batchgpu"]
+    return ["-m", *module, *map(str, arguments)]
 
 
 def read_jsonl(path):

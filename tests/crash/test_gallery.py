@@ -5,26 +5,30 @@ import re
 import pytest
 
 from tests.crash.jobs import command
-from tests.support import server_command, stages
+from tests.support import server_command, slow_except, stages
 
 BUGGY = {
-    "appends_from_the_top": ({}, "duplicated"),
-    "erases_its_output": ({}, "kept no finished work.*raise job.records"),
-    "erases_but_remembers": ({}, "vanished"),
-    "checkpoints_first": ({}, "1 record missing"),
-    "checkpoints_late": ({}, "duplicated"),
-    "keeps_results_on_local_disk": ({}, "missing"),
-    "fuses_lines": ({"torn_line": True}, "1 record missing.*1 torn line"),
-    "counts_lines": ({"torn_line": True}, "1 record missing.*1 torn line"),
-    "reshuffles": ({}, "missing.*duplicated"),
-    "shifts_answers": ({}, "filed with another id's answer"),
-    "swallows_errors": ({}, "outage@.*saved without an answer"),
-    "saves_errors_as_answers": ({}, "outage@.*saved without an answer"),
-    "asks_twice_and_forgets": ({}, "kept no finished work"),
-    "leaves_a_stale_lock": ({}, "After a stop it exited with status 1.*FileExistsError"),
-    "flushes_twice_on_sigterm": ({}, "term@.*1 record duplicated"),
-    "drops_the_last_batch": ({}, "fails with no stop at all.*2 records missing"),
+    "appends_from_the_top": ("kill@after:1", "duplicated"),
+    "erases_its_output": ("kill@after:27", "kept no finished work.*raise job.records"),
+    "erases_but_remembers": ("kill@after:1", "vanished"),
+    "checkpoints_first": ("kill@after:1", "1 record missing"),
+    "checkpoints_late": ("kill@after:1", "duplicated"),
+    "keeps_results_on_local_disk": ("kill@after:1", "missing"),
+    "fuses_lines": ("kill@after:1+torn", "1 record missing.*1 torn line"),
+    "counts_lines": ("kill@after:1+torn", "1 record missing.*1 torn line"),
+    "reshuffles": ("kill@after:1", "missing.*duplicated"),
+    "shifts_answers": ("kill@after:1", "filed with another id's answer"),
+    "swallows_errors": ("outage@after:1", "outage@.*saved without an answer"),
+    "saves_errors_as_answers": ("outage@after:1", "outage@.*saved without an answer"),
+    "asks_twice_and_forgets": ("kill@after:27", "kept no finished work"),
+    "leaves_a_stale_lock": (
+        "kill@after:1",
+        "After a stop it exited with status 1.*FileExistsError",
+    ),
+    "flushes_twice_on_sigterm": ("term@during:2", "term@.*1 record duplicated"),
+    "drops_the_last_batch": ("none", "fails with no stop at all.*2 records missing"),
 }
+"""For each job: a schedule that breaks it, and the diagnosis."""
 
 
 @pytest.fixture
@@ -40,13 +44,17 @@ def resume(project, serve):
 
 
 @pytest.mark.parametrize("name", BUGGY)
-def test_a_buggy_job_fails_with_the_right_diagnosis(resume, name):
-    job, diagnosis = BUGGY[name]
+@pytest.mark.parametrize("search", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_buggy_job_fails_with_the_right_diagnosis(resume, name, search):
+    schedule, diagnosis = BUGGY[name]
+    job = {"torn_line": "torn" in schedule} if search else {"schedule": schedule}
     message = resume(command(name), **job).expect(1).gate("resume")["message"]
     assert re.search(diagnosis, message, re.DOTALL), message
 
 
-@pytest.mark.parametrize("name", ["good_log", "good_shards", "good_database"])
+@pytest.mark.parametrize(
+    "name", slow_except("good_log", of=["good_log", "good_shards", "good_database"])
+)
 def test_a_correct_job_passes_twenty_schedules_for_one_pass_of_the_engine(resume, serve, name):
     server = serve(delay=0.005)
     job = {"schedules": 20, "torn_line": name == "good_log", "time_budget": "5m", "hang": "0.2s"}

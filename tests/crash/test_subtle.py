@@ -9,13 +9,33 @@ from pytest_batchgpu.crash.file_tracing import can_trace
 from pytest_batchgpu.crash.operations import kills_in
 from pytest_batchgpu.crash.schedule import format_schedule, parse_schedule
 from tests.crash.jobs import RIGHT, SUBTLE, gate, on_tickets, says
+from tests.support import slow_except
 
 pytestmark = pytest.mark.skipif(not can_trace(), reason="This machine does not allow ptrace.")
 QUICK = {"schedules": 0}
+BROKEN_BY = {
+    "skips_other_errors": "429@after:1",
+    "drops_refused_records": "400@after:1",
+    "saves_a_cut_stream": "cut@after:1",
+    "rewrites_in_place": "kill@truncate:output.jsonl..write:output.jsonl:3",
+    "repairs_in_place": "kill@after:26,kill@truncate:output.jsonl..write:output.jsonl:1",
+    "invents_answers": "none",
+    "asks_for_summaries": "kill@after:27",
+    "reduces_answers[code]": "probe@start",
+    "reduces_answers[fields]": "probe@start",
+}
+SEARCHED = ["appends_then_checkpoints", "reduces_answers[label]"]
 
 
-@pytest.mark.parametrize("name", SUBTLE)
-def test_a_subtle_bug_gets_its_diagnosis_and_the_printed_schedule_repeats_it(project, name):
+@pytest.mark.parametrize("name", BROKEN_BY)
+def test_a_subtle_bug_gets_its_diagnosis_under_a_schedule_that_shows_it(project, name):
+    env, diagnosis = SUBTLE[name]
+    run = gate(project, name, env, schedule=BROKEN_BY[name])
+    assert says(run.expect(1), diagnosis), run.gate("resume")["message"]
+
+
+@pytest.mark.parametrize("name", slow_except(*SEARCHED, of=SUBTLE))
+def test_the_search_finds_a_subtle_bug_and_the_printed_schedule_repeats_it(project, name):
     env, diagnosis = SUBTLE[name]
     run = gate(project, name, env, **QUICK if name == "asks_for_summaries" else {})
     assert says(run.expect(1), diagnosis), run.gate("resume")["message"]
@@ -24,7 +44,7 @@ def test_a_subtle_bug_gets_its_diagnosis_and_the_printed_schedule_repeats_it(pro
         gate(project, name, env, schedule=schedule).expect(1, f"job.schedule={schedule}")
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", slow_except("good_sqlite", of=RIGHT))
 def test_a_right_job_passes_everything_for_one_pass_of_the_engine(project, name):
     run = gate(project, name, RIGHT[name], schedules=10, time_budget="5m").expect(0)
     assert says(run, r"killed in \d+ gaps.*100.0% are right"), run.gate("resume")["message"]

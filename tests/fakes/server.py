@@ -48,6 +48,8 @@ class Script:
     classifies: bool = False
     """It gives each numbered ticket one of three labels, unless it is asked for a summary."""
     delay: float = 0.05
+    delay_above: list | None = None
+    """With over the first in flight, the second is the delay."""
     per_char: float = 0.0
     """Seconds for each character of the question."""
     slots: int = 100_000
@@ -57,6 +59,7 @@ class Script:
     replays_by: list | None = None
     """A gateway's cache: it looks a request up by these fields."""
     junk_above: int | None = None
+    junk_beyond_chars: int | None = None
     junk_containing: str | None = None
     empty_share: float = 0.0
     never_empty: str | None = None
@@ -268,6 +271,8 @@ class Server:
             )
         if script.junk_above is not None and crowd > script.junk_above:
             text = "the the the"
+        if script.junk_beyond_chars and len(question) > script.junk_beyond_chars:
+            text = "the the the"
         if script.junk_containing and script.junk_containing in question:
             text = "the " * 30
         spared = script.never_empty and script.never_empty in question
@@ -309,6 +314,8 @@ class Server:
                 slow = 2.5 if script.slow_every and number % script.slow_every == 0 else 0
                 stall = 3600 if script.stall_after and number > script.stall_after else 0
                 pause = script.delay + script.per_char * len(question) + script.slowdown * number
+                if script.delay_above and crowd > script.delay_above[0]:
+                    pause = script.delay_above[1]
                 await asyncio.sleep(pause + slow + stall)
             return max(crowd, self.in_flight)
         finally:

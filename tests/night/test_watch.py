@@ -62,19 +62,23 @@ def test_a_healthy_night_mixes_in_canaries_and_saves_none(project, serve, night)
     ] == []
 
 
-@pytest.mark.parametrize("share", [1, 0.5])
-def test_swapped_answers_stop_the_night_and_every_bad_row_is_redone(project, serve, night, share):
-    server = serve(delay=0.002, mix_after=4000, mix_share=share)
-    project.batchgpu(*night(server, 8000)).expect(3, "Quality has gone", "out.jsonl.suspect")
+@pytest.mark.parametrize(("share", "onset"), [(1, 4000), (0.5, 8000)])
+def test_swapped_answers_stop_the_night_and_every_bad_row_is_redone(
+    project, serve, night, share, onset
+):
+    """A rarer fault can have hidden for longer, so it casts doubt on more rows."""
+    server = serve(delay=0.002, mix_after=onset, mix_share=share)
+    rows = onset + 4000
+    project.batchgpu(*night(server, rows)).expect(3, "Quality has gone", "out.jsonl.suspect")
     kept, suspect = saved(project, "journal"), saved(project, "suspect")
-    assert server.stats["count"] < 6000
+    assert server.stats["count"] < onset + 2000
     assert (all(kept.values()), all(suspect.values())) == (True, False)
-    assert len(kept) > 1000 or share < 1  # A rarer fault can have hidden for longer.
+    assert len(kept) > 1000
     assert not (project.path / "out.jsonl").exists()
     status = json.loads(project.batchgpu("status", "out.jsonl", "--json").output)
     assert (status["suspect"], status["done"]) == (list(suspect), len(kept))
 
-    project.batchgpu(*night(serve(delay=0.002), 8000)).expect(0, "8,000 done")
+    project.batchgpu(*night(serve(delay=0.002), rows)).expect(0, f"{rows:,} done")
     assert all(map(is_right, read_jsonl(project.path / "out.jsonl")))
 
 
@@ -107,6 +111,11 @@ def test_a_withdrawal_that_failed_is_made_at_the_next_start(project, serve, nigh
     in_the_way.rmdir()
     project.batchgpu(*night(serve(delay=0.002), 2000)).expect(0, "quality was in doubt")
     assert all(map(is_right, read_jsonl(project.path / "out.jsonl")))
+
+
+def test_invalid_answers_that_the_rehearsal_lacked_stop_the_night(project, serve, night):
+    server = serve(delay=0.002, empty_share=0.3)
+    project.batchgpu(*night(server, 5000), "--attempts=20").expect(3, "Quality has gone")
 
 
 def test_invalid_answers_that_a_retry_mends_are_told(project, serve, night):

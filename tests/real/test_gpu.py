@@ -14,7 +14,11 @@ LAYERS = {"cuda": 16, "cpu": 1}
 """A layer has 64 MiB of weights."""
 on_a_gpu = pytest.mark.gpu
 on_each_device = pytest.mark.parametrize(
-    "device", [pytest.param("cuda", marks=on_a_gpu), pytest.param("cpu", marks=pytest.mark.model)]
+    "device",
+    [
+        pytest.param("cuda", marks=on_a_gpu),
+        pytest.param("cpu", marks=[pytest.mark.model, pytest.mark.slow]),
+    ],
 )
 PRELUDE = """
 import subprocess, sys, time

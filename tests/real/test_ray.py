@@ -76,6 +76,7 @@ def test_stages_run_on_two_nodes_and_a_job_outlives_one(project, cluster):
     wait_until(lambda: not any(is_running(engine.pid) for engine in engines))
 
 
+@pytest.mark.slow
 def test_a_cluster_without_the_gpus_is_an_error_and_not_a_wait(project, cluster):
     settings = {"engine_command": server_command(), "replicas": 2}
     project.gate(ray_address=cluster.address, **settings).expect(4, "2 nodes have 0 GPUs")

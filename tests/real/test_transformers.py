@@ -32,6 +32,7 @@ def test_generate(warm_engine):
 """
 
 
+@pytest.mark.slow
 def test_with_nothing_configured_the_demo_runs_and_says_so(project, nvml):
     nvml.absent()
     run = project.pytest("--gpu-stage=3", "--gpu-out=run").expect(0)
@@ -45,6 +46,13 @@ def test_with_nothing_configured_the_demo_runs_and_says_so(project, nvml):
     project.batchgpu("compare", "run", "run").expect(4, "is the demo")
 
 
+def test_two_stages_are_judged_by_token_scores(project):
+    plan = stages((4, 2), (4, 4))
+    run = project.gate(engine="transformers", model=MODEL, max_tokens=24, stage=plan).expect(0)
+    assert "By token scores" in run.gate("fidelity", 2)["message"]
+
+
+@pytest.mark.slow
 def test_each_record_of_a_batch_has_its_own_result(project):
     arguments = {"max_model_len": 256, "device": "cpu"}
     project.configure(engine="transformers", model=MODEL, max_tokens=20, engine_args=arguments)
@@ -52,11 +60,13 @@ def test_each_record_of_a_batch_has_its_own_result(project):
     project.pytest().expect(0, "1 passed")
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_there_fails_with_the_cause(project):
     (project.path / "empty").mkdir()
     project.gate(engine="transformers", model="empty").expect(1, "did not start", "Error")
 
 
+@pytest.mark.slow
 def test_the_openai_engine_drives_transformers_serve(project):
     """A second real server: it has no gauges, and ends its streams without [DONE]."""
     serve = [sys.executable, "-m", "transformers.cli.transformers", "serve", MODEL, "--device=cpu"]

@@ -87,7 +87,7 @@ def test_a_run_waits_only_for_its_own_gpu(project, nvml):
             fcntl.flock(lock, fcntl.LOCK_EX)
             timeout = "1s" if status else "60s"
             run = project.gate(engine_command=command, stage=ONE, start_timeout=timeout)
-        assert run.expect(status).output.count("Another run still holds") >= status
+        assert ("Another run still holds" in run.expect(status).output) == bool(status)
 
 
 def test_the_gate_and_the_real_run_give_replicas_the_same_gpus(project, nvml):

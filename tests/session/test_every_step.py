@@ -9,9 +9,9 @@ import pytest
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.plan.steps import STEPS
-from tests.support import Project, server_command
+from tests.support import Project, server_command, slow_except
 
-each_step = pytest.mark.parametrize("name", STEPS)
+each_step = pytest.mark.parametrize("name", slow_except("main", "long_control", of=STEPS))
 LAST_STAGE = {"records": 64, "batch_size": 24, "reference_batch_size": 8, "rehearse": True}
 EVERY_STEP = {
     "stage": [{"records": 24, "batch_size": 8}, LAST_STAGE | {"soak": "0.3s"}],
@@ -46,6 +46,7 @@ def healthy(tmp_path_factory):
 
 
 FAULTS = {
+    "wrong": ({"correct": False}, "Accuracy"),
     "cut off": ({"finish_reason": "length"}, "gates.max_truncated"),
     "unreadable": ({"answer": None}, "gates.max_unreadable"),
     "slow": ({"latency_s": 60.0}, "p99 = 30 s"),
@@ -54,7 +55,7 @@ FAULTS = {
 }
 
 
-EXCUSED = {("long_control", "cut off"), ("long_control", "unreadable")}
+EXCUSED = {("long_control", "cut off"), ("long_control", "unreadable"), ("long_control", "wrong")}
 """Padding does that to some of a healthy model's answers."""
 
 

@@ -22,11 +22,18 @@ CASES = {
         "95% interval",
     ),
     "drop": (
-        {"mix_above": 8},
+        {"wrong_beyond_chars": 1, "and_above": 8},
         {"gates": {"min_accuracy": 0}},
         {"accuracy_drop"},
         2,
         "became wrong",
+    ),
+    "mixed up": (
+        {"mix_above": 8},
+        {"gates": {"min_accuracy": 0}, "stage": stages((120, 8), (120, 24))},
+        {"accuracy_drop", "fidelity"},
+        2,
+        "another record's prompt",
     ),
     "cut off": ({"cut_above": 8}, {}, {"truncation"}, 2, "Raise max_tokens"),
     "less work": ({"terse_above": 8}, {}, {"truncation"}, 2, "Mean output length"),
@@ -47,9 +54,7 @@ CASES = {
 @pytest.mark.parametrize(("script", "settings", "gates", "stage", "why"), CASES.values(), ids=CASES)
 def test_fault(project, serve, script, settings, gates, stage, why):
     run = project.gate(url=serve(**script).url, **settings).expect(1, why, "batchgpu: FAIL")
-    # Whether fidelity sees mixed-up answers too depends on how many of so few were mixed.
-    optional = {("fidelity", stage)} if "mix_above" in script else set()
-    assert run.failed - optional == {(name, stage) for name in gates} - optional
+    assert run.failed == {(name, stage) for name in gates}
     assert run.report["verdict"] == "fail"
 
 

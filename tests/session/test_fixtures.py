@@ -3,7 +3,15 @@
 import pytest
 
 from tests.fakes.nvml import GIB
-from tests.support import fake_worker, is_running, pids_in, server_command, stages, wait_until
+from tests.support import (
+    fake_worker,
+    is_running,
+    pids_in,
+    server_command,
+    slow_except,
+    stages,
+    wait_until,
+)
 
 PRELUDE = """
 import os, pathlib, signal, time, psutil, pytest
@@ -110,7 +118,7 @@ def test_caches_are_reset_between_tests(project, serve):
     assert (server.stats["count"], server.stats["cache_hits"]) == (2, 0)
 
 
-@pytest.mark.parametrize("method", ["signal", "thread"])
+@pytest.mark.parametrize("method", slow_except("signal", of=["signal", "thread"]))
 @pytest.mark.parametrize(
     "script", [{"start_delay": 600}, {"delay": 600}], ids=["starting", "running"]
 )
@@ -218,8 +226,9 @@ def test_the_study_compares_one_load_with_a_load_for_each_chunk(project, nvml):
 
 
 def test_the_study_fails_when_packing_ruins_the_answers(project):
-    run = project.gate("--gpu-reuse", engine_command=server_command(mix_above=12), **STUDY)
-    assert run.expect(1, "on one warm engine").failed - {("fidelity", 1)} == {("reuse", 1)}
+    command = server_command(wrong_beyond_chars=1, and_above=12)
+    run = project.gate("--gpu-reuse", engine_command=command, **STUDY)
+    assert run.expect(1, "on one warm engine").failed == {("reuse", 1)}
 
 
 def test_a_cold_compile_cache_is_a_new_folder_for_each_load(project):

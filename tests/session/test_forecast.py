@@ -66,15 +66,13 @@ def test_a_soak_that_runs_out_of_its_budget_says_so(project):
 
 
 def test_a_job_that_waits_for_each_chunk_is_timed_on_the_real_inputs_tail(project):
-    """A chunk of 8 nearly always holds a long answer, which takes three times the mean."""
-    tokens, forecasts = random.Random(0).choices([10, 80], [3, 1], k=200), []
-    for chunk in (8, 1000):
-        words = [sys.executable, project.write("job.py", CHUNKED_JOB), "{input}", "{output}"]
-        job = {"command": [*words, "{url}", str(chunk)], "schedules": 0}
-        with stepping_server(step_s=0.008) as server:
-            run = rehearse(project, server, tokens, job=job).expect(0)
-        forecasts.append(run.report["window"]["spent_s"]["records"])
-    assert 1.8 < forecasts[0] / forecasts[1] < 3.5
+    """A chunk of 8 nearly always holds a long answer."""
+    tokens = random.Random(0).choices([10, 80], [3, 1], k=100)
+    words = [sys.executable, project.write("job.py", CHUNKED_JOB), "{input}", "{output}"]
+    job = {"command": [*words, "{url}", "8"], "schedules": 0}
+    with stepping_server(step_s=0.004) as server:
+        run = rehearse(project, server, tokens, job=job).expect(0)
+    assert "times slower than the stage" in run.gate("window")["message"]
 
 
 def test_a_job_that_fails_on_the_real_input_fails_the_window(project):

@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy  # noqa: F401 (it cannot load twice, and pytester unloads what a run imports)
 import pytest
 
 from tests.support import server_command
@@ -200,6 +201,7 @@ def test_a_failing_test_beside_the_gates_fails_the_verdict(project, serve):
 
 
 def test_merely_installed_it_imports_nothing_heavy(project):
+    project.may_fork = False
     heavy = [
         "numpy",
         "aiohttp",

@@ -53,11 +53,20 @@ def test_a_small_time_budget_pads_fewer_prompts_and_then_pads_less(project, serv
         return run, [record["prompt_tokens"] for record in in_the_batch]
 
     _, tokens = padded("6s")
-    assert 1 <= len(tokens) <= 5
+    assert 1 <= len(tokens) <= 5  # The server needs 1.5 s for each, and a busy one no less.
     assert min(tokens) > 28_000
     run, [tokens] = padded("0.4s")
     assert tokens < 16_000
+    assert "long_control" not in {record["step"] for record in run.records}
+    assert any("long prompts: 1 ran" in claim for claim in run.report["unproven"])
     assert any("Raise long_inputs.time_budget" in claim for claim in run.report["unproven"])
+
+
+def test_a_few_padded_prompts_need_no_control_to_show_that_none_is_answered(project, serve):
+    url = serve(junk_beyond_chars=3000).url
+    run = project.gate(url=url, stage=stages((20, 8), rehearse=True), **ONE_CRASH)
+    run.expect(1, "Every answer to a padded prompt was cut off or unreadable, in a full batch")
+    assert "long_control" not in {record["step"] for record in run.records}
 
 
 def test_padding_aims_at_the_real_inputs_longest_prompt(project, serve):

@@ -25,7 +25,9 @@ def test_each_replica_gets_its_own_gpus_and_its_own_row(project, nvml):
     assert [row["utilization"] for row in rows] == pytest.approx([0.1, 0.9])
     assert sum(row["records"] for row in rows) == 120
     assert run.gate("batch_size")["observed"] == 12
-    assert run.report["scaling_efficiency"] == pytest.approx(1, abs=0.25)
+    alone = {r["id"]: r["latency_s"] for r in run.records if r["step"] == "one_replica"}
+    pooled = [r["latency_s"] for r in run.records if r["step"] == "main" and r["id"] in alone]
+    assert run.report["scaling_efficiency"] == pytest.approx(sum(alone.values()) / sum(pooled))
 
     two = run.report["window"]["spent_s"]["records"]
     eight = project.batchgpu("report", "run", "--set=window.replicas=8").expect(0, "extrapolated")

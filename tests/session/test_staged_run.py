@@ -7,10 +7,10 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from tests.support import read_jsonl, server_command, stages
+from tests.support import read_jsonl, server_command, slow_except, stages
 
 
-@pytest.fixture(params=["generated", "GSM8K"])
+@pytest.fixture(params=slow_except("generated", of=["generated", "GSM8K"]))
 def default_plan(request, serve):
     """Starts a server that gets about 84% right, and returns it with the settings to use it."""
 
@@ -24,7 +24,7 @@ def default_plan(request, serve):
 
 
 def test_the_default_plan_passes(project, default_plan):
-    server, settings = default_plan(delay=0.8)
+    server, settings = default_plan(delay_above=[64, 1.5])
     run = project.gate("--gpu-set=job.schedules=1", **settings).expect(0, "batchgpu: PASS")
 
     shapes = [(s["stage"], s["records"], s["batch_size"]) for s in run.report["stages"]]
@@ -34,9 +34,10 @@ def test_the_default_plan_passes(project, default_plan):
     assert run.gate("accuracy", 4)["observed"] == pytest.approx(0.84, abs=0.02)
     assert run.gate("accuracy_drop", 4)["samples"] == 1319
     assert run.gate("resume", 3)["verdict"] == "pass"
-    # On a slow machine the test server holds fewer, and the run must then claim no more.
-    claims = [s["batch_size_held"] if s["limited_by"] else 256 for s in run.report["stages"][2:]]
-    assert run.report["largest_batch_size"] in claims
+    assert run.report["largest_batch_size"] == 256
+    assert run.report["resume"]["3"]["from_the_stage"] == 450
+    whole_replies = [request for request in server.stats["requests"] if not request.get("stream")]
+    assert len(whole_replies) == 50
 
 
 def test_answers_mixed_up_only_in_large_batches_fail_stage_3(project, default_plan):

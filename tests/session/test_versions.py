@@ -17,9 +17,9 @@ NO_TIMING = {"max_throughput_drop": 1, "max_latency_rise": 1000}
     ("old", "new", "status"),
     [
         ("llama-3.1-8b-good", "llama-3.1-8b-regressed", 1),
-        ("llama-3.1-8b-regressed", "llama-3.1-8b-good", 0),
+        pytest.param("llama-3.1-8b-regressed", "llama-3.1-8b-good", 0, marks=pytest.mark.slow),
         ("llama-3.1-405b-host-a", "llama-3.1-405b-host-b", 0),
-        ("llama-3.1-405b-host-b", "llama-3.1-405b-host-a", 0),
+        pytest.param("llama-3.1-405b-host-b", "llama-3.1-405b-host-a", 0, marks=pytest.mark.slow),
     ],
 )
 def test_real_pairs_of_runs(project, replay, old, new, status):
@@ -61,6 +61,24 @@ def test_a_drop_that_almost_fails_is_shown_and_not_proven(project, serve):
     assert "That nothing was lost" not in same.output
     project.gate(baseline="old", url=answers(34), **settings).expect(0, doubt)
     project.batchgpu("compare", "old", "run").expect(0, doubt)
+
+
+@pytest.mark.parametrize(("lost", "status"), [(7, 0), (8, 1)])
+def test_a_baseline_and_compare_draw_the_same_line(project, serve, lost, status):
+    """The plan's later stages, which did not run, must not make the one more lenient."""
+    data = project.write("d.jsonl", [{"question": f"What is {n}?", "answer": 7} for n in range(40)])
+
+    def first_stage(wrong, **settings):
+        outputs = [{"index": n, "output": "8" if n < wrong else "7"} for n in range(40)]
+        url = serve(replay=[str(data), str(project.write(f"{wrong}.jsonl", outputs))]).url
+        plan = stages((40, 8), (40, 16), (40, 32), rehearse=True)
+        return project.gate("--gpu-stage=1", url=url, dataset=data, stage=plan, **settings)
+
+    first_stage(0, out="old").expect(0)
+    assert first_stage(lost, baseline="old", gates=NO_TIMING).expect(status).failed <= {
+        ("baseline", 1)
+    }
+    project.batchgpu("compare", "old", "run").expect(status)
 
 
 def test_a_slower_engine_fails_against_its_baseline(project, serve):

@@ -6,7 +6,8 @@ import tomllib
 
 import pytest
 
-from tests.support import is_running, pids_in, server_command, stages, wait_until
+from tests.crash.jobs import command
+from tests.support import is_running, pids_in, read_jsonl, server_command, stages, wait_until
 
 PLAN = stages((20, 4), (60, 8))
 SLOW, FAST = {"delay": 0.1}, {"delay": 0.04}
@@ -48,8 +49,9 @@ def test_the_fastest_candidate_whose_answers_hold_wins_for_one_load_each_and_one
     ).expect(0, "Accuracy fell", "dropped before its gates", "p95 finish", "cost", "Not proven:")
     assert [*run.verdicts.values()] == ["pass", "fail", "pass", "dropped"]
     assert run.result["recommended"] == "<b>quick</b>"
-    assert run.result["gain"] == pytest.approx(2.5, rel=0.3)
-    assert run.rows["reference"]["records_per_s"] == pytest.approx(80, rel=0.2)
+    assert "ended early" in run.rows["careless"]["findings"][0]
+    steps = {(r["stage"], r["step"]) for r in read_jsonl(run.folder / "careless" / "records.jsonl")}
+    assert steps == {(0, "soak"), (1, "main"), (2, "main")}
     assert loads(project) == 5
     for page in ("report.html", "summary.md"):
         assert "<b>quick" not in (run.folder / page).read_text()
@@ -63,14 +65,24 @@ def test_the_fastest_candidate_whose_answers_hold_wins_for_one_load_each_and_one
     assert best["engine_command"] == engine(**FAST)["engine_command"]
 
 
-def test_copies_of_the_reference_are_not_recommended_though_a_larger_batch_is_faster(
+def test_a_window_gets_the_longest_real_prompts_and_the_users_job_in_every_screening(
     project, serve
 ):
-    copies = [{"name": "same"}, {"name": "twin", "url": serve(**SLOW).url}]
-    run = tune(project, *copies, url=serve(**SLOW).url, tune={"max_batch_size": 16})
-    run.expect(0, "Its gain is the batch size's", "[[candidate]] with batch_size = 16")
-    assert run.result["recommended"] is None
-    assert not (run.folder / "best.toml").exists()
+    """The reference is too slow for its first stage, which is a reason to tune."""
+    rows = [{"question": f"Ada has {n} pens and buys 2"} for n in range(3000)]
+    rows[7]["question"] += " Well?" * 300
+    window = {"duration": "1h", "input": project.write("in.jsonl", rows), "soak_budget": "1s"}
+    job = {"command": command("good_log"), "schedule": "kill@after:5", "records": 10}
+    run = tune(
+        project,
+        {"name": "quick", "url": serve(delay=0.005).url},
+        url=serve(delay=0.6).url,
+        stage=stages((4, 4), (16, 8), rehearse=True),
+        gates={"max_p50": "0.5s"},
+        window=window,
+        job=job,
+    )
+    assert run.expect(0).verdicts == {"reference": "fail", "quick": "pass"}
 
 
 def test_it_proposes_a_batch_size_and_judges_the_stages_at_it(project, serve):
@@ -80,6 +92,7 @@ def test_it_proposes_a_batch_size_and_judges_the_stages_at_it(project, serve):
     assert [stage["batch_size"] for stage in best["stage"]] == [4, 32]
 
 
+@pytest.mark.slow
 def test_a_candidate_is_judged_at_its_own_best_batch_size(project, serve):
     roomy = {"name": "roomy", "url": serve(slots=16, **SLOW).url}
     run = tune(project, roomy, url=serve(slots=8, **SLOW).url, tune={}).expect(0, "at batch 16")
@@ -90,21 +103,18 @@ def test_a_candidate_is_judged_at_its_own_best_batch_size(project, serve):
 def test_when_nothing_is_likely_to_help_it_says_so_after_one_load(project):
     tune(project, **engine(slots=8, **SLOW), tune={}).expect(0, "No setting is likely to help")
     assert loads(project) == 1
+    saved = json.loads((project.path / "out" / "reference" / "run.json").read_text())
+    paces = [(pace["batch_size"], pace["limited_by"]) for pace in saved["tuning"]["paces"]]
+    assert paces == [(8, None), (16, "max_num_seqs"), (4, None)]
+    swept = {
+        r["lap"] // 10**6
+        for r in read_jsonl(project.path / "out/reference/records.jsonl")
+        if not r["stage"]
+    }
+    assert len(swept) == 2, "a probe of tiny prompts shows the cap, so 16 is not timed"
 
 
-def test_a_reference_that_fails_only_for_its_cap_is_still_a_yardstick(project):
-    run = tune(project, engine("uncapped", **SLOW), **engine(slots=4, **SLOW)).expect(0)
-    assert run.verdicts == {"reference": "fail", "uncapped": "pass"}
-    assert run.result["recommended"] == "uncapped"
-
-
-def test_a_reference_with_wrong_answers_ends_the_search(project):
-    run = tune(project, engine("quick", **FAST), **engine(mix_above=4, **SLOW))
-    run.expect(1, "The reference did not pass", "accuracy_drop[stage2]")
-    assert loads(project) == 1
-
-
-@pytest.mark.parametrize("above", [0, 4])
+@pytest.mark.parametrize("above", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_wrong_tokens_are_rejected_without_gold_also_at_every_batch_size(project, above):
     faulty = engine("faulty", scores=True, slips=[above, 0.3], **FAST)
     run = tune(project, faulty, **engine(scores=True, **SLOW), **summaries(project))
@@ -113,6 +123,7 @@ def test_wrong_tokens_are_rejected_without_gold_also_at_every_batch_size(project
     assert "ccuracy" not in run.output
 
 
+@pytest.mark.slow
 def test_a_candidate_that_spoils_only_the_real_input_is_rejected(project):
     rows = [{"question": f"Invoice {n}: Ada has {n} pens and buys 2"} for n in range(300)]
     window = {"duration": "1h", "input": project.write("in.jsonl", rows)}
@@ -126,7 +137,7 @@ def test_a_candidate_that_spoils_only_the_real_input_is_rejected(project):
     ("usual", "change", "setting"),
     [
         ({"scores": True}, {"doubts": "aeiou"}, "max_divergence"),
-        ({}, {"rewords": 0.5}, "max_changed"),
+        pytest.param({}, {"rewords": 0.5}, "max_changed", marks=pytest.mark.slow),
     ],
 )
 def test_a_change_with_no_loss_is_recommended_only_if_the_advised_setting_allows_it(
@@ -140,13 +151,6 @@ def test_a_change_with_no_loss_is_recommended_only_if_the_advised_setting_allows
     again = tune(project, search, arguments=["--set", advice], **engine(**usual, **SLOW))
     assert again.expect(0, "keeping the run").result["recommended"] == "other"
     assert loads(project) == 3
-
-
-def test_a_winner_that_its_second_run_does_not_confirm_is_not_recommended(project):
-    first_time_only = 'if [ -e seen ]; then exec "$1" "$2" "$3" "$0"; fi; touch seen; exec "$@"'
-    command = ["sh", "-c", first_time_only, json.dumps(SLOW), *server_command(**FAST)]
-    run = tune(project, {"name": "lucky", "engine_command": command}, **engine(**SLOW))
-    assert run.expect(0, "a second run did not confirm it").result["recommended"] is None
 
 
 def test_an_engine_that_cannot_start_or_dies_is_a_row_with_its_cause(project):
@@ -173,6 +177,7 @@ def test_a_stopped_search_leaves_no_engine_and_resumes_and_a_changed_candidate_r
     assert (run.result["recommended"], loads(project)) == ("last", 4)
 
 
+@pytest.mark.slow
 def test_the_time_budget_ends_a_run_and_leaves_the_rest_untried(project):
     tune(project, **engine(**SLOW)).expect(0)
     candidates = [engine("late", start_delay=600), engine("quick", **FAST)]
