@@ -1,6 +1,6 @@
-"""What the default stage 3 costs on the simulated L4, with token scores and without.
+"""What the default stage 3 costs on the simulated L4.
 
-It needs the variables of ``tox -e sim``, and takes about 25 minutes at speed 1.
+It needs the variables of ``tox -e sim``, and takes about 10 minutes at speed 1.
 """
 
 import os
@@ -12,14 +12,13 @@ from tests.benchmarks.common import scratch_project, show, vllm_python
 from tests.support import DATA
 
 
-def seconds(project, time_share):
+def seconds(project):
     project.launcher = shlex.split(os.environ["BATCHGPU_TEST_SIM_GPU"])
     project.configure(
         model="Qwen/Qwen2.5-7B-Instruct",
         engine_python=vllm_python(),
         dataset=DATA / "gsm8k" / "test.jsonl",
         stage=None,
-        fidelity={"time_share": time_share},
     )
     began = time.monotonic()
     finished = project.pytest("--gpu-stage=3", "--gpu-out=run").expect(0)
@@ -31,12 +30,11 @@ def seconds(project, time_share):
         "scoring": sum(stage.scoring_s for stage in run.stages),
         "the ramp's steps": sum(step.elapsed_s for step in steps if step.kind.in_ramp),
         "long inputs and their control": sum(s.elapsed_s for s in steps if "long" in s.name),
+        "the remainder": sum(step.elapsed_s for step in steps if step.name == "remainder"),
+        "the crash test": sum(trial.elapsed_s for trial in run.stages[-1].resume.trials),
     }
 
 
 with scratch_project() as scratch:
-    scored, unscored = seconds(scratch, 0.1), seconds(scratch, 0)
-show(
-    ["seconds", "with token scores", "without"],
-    *([name, f"{scored[name]:.1f}", f"{unscored[name]:.1f}"] for name in scored),
-)
+    spent = seconds(scratch)
+show(["", "seconds"], *([name, f"{value:.1f}"] for name, value in spent.items()))

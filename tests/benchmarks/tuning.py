@@ -1,4 +1,4 @@
-"""``batchgpu tune`` on the simulated L4: ``tuning documents|faults|copies``.
+"""``batchgpu tune`` on the simulated L4: ``tuning documents|faults|copies|default``.
 
 Those need the variables of ``tox -e sim``. ``tuning models ENGINE`` runs real models on the CPU.
 """
@@ -8,6 +8,7 @@ import os
 import random
 import shlex
 import sys
+import time
 
 from tests.benchmarks.common import scratch_project, vllm_python, vllm_settings
 from tests.support import DATA, MODEL, read_jsonl, stages
@@ -69,6 +70,20 @@ def copies(project):
     tune(project, dataset=without_gold(project), **settings, **on_the_l4(project))
 
 
+def default(project):
+    """How long a search takes on the default plan."""
+    knobs = {
+        "wrong-under-load": {"speed": 1.5, "wrong_tokens": 0.01, "above": 64},
+        "copy": {},
+        "faster": {"speed": 1.3},
+    }
+    candidates = [{"name": n, "engine_args": {"additional_config": k}} for n, k in knobs.items()]
+    settings = {"dataset": DATA / "gsm8k" / "test.jsonl", "stage": None, "candidate": candidates}
+    began = time.monotonic()
+    tune(project, **settings, **on_the_l4(project))
+    print(f"It took {time.monotonic() - began:.0f} s.")
+
+
 def models(project, engine):
     settings = {"engine": engine} if engine == "transformers" else vllm_settings(engine)
     settings |= {"model": MODEL.replace("135M", "360M"), "max_tokens": 32}
@@ -77,5 +92,5 @@ def models(project, engine):
 
 
 with scratch_project() as scratch:
-    trials = {each.__name__: each for each in (documents, faults, copies, models)}
+    trials = {each.__name__: each for each in (documents, faults, copies, default, models)}
     trials[sys.argv[1]](scratch, *sys.argv[2:])
