@@ -61,8 +61,12 @@ def fake_worker(project, mode):
 
 class FakeServer:
     def __init__(self, command=None, **script):
-        _python, *arguments = map(str, command or server_command(0, **script))
-        self.process = Fork(arguments, cwd=Path.cwd(), env=dict(os.environ), with_stderr=False)
+        command = list(map(str, command or server_command(0, **script)))
+        if Project.may_fork:
+            self.process = Fork(command[1:], cwd=Path.cwd(), env={**os.environ}, with_stderr=False)
+        else:
+            quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            self.process = subprocess.Popen(command, **quiet)
         self.origin = f"http://127.0.0.1:{int(self.process.stdout.readline())}"
         self.url = f"{self.origin}/v1"
 
@@ -117,7 +121,7 @@ class Project:
     """A user's folder."""
 
     may_fork = False
-    """Whether a program that only runs to its end may be a fork. A benchmark's must not."""
+    """Whether servers, and programs that only run to their end, may be forks. Not in benchmarks."""
 
     def __init__(self, path):
         self.path = path
