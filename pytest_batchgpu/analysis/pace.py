@@ -136,9 +136,8 @@ def _continuous(
     """The records to measure on, a factor for their latencies, and whether that is steady state."""
     drain_from = outcomes[-1].started_s
     # Cut by start, not by end, or the long records would be the ones left out.
-    full = next(n for n, outcome in enumerate(outcomes) if outcome.ended_s >= drain_from)
-    if not has_drained:
-        full = len(outcomes)
+    in_the_drain = (n for n, outcome in enumerate(outcomes) if outcome.ended_s >= drain_from)
+    full = next(in_the_drain) if has_drained else len(outcomes)
     if full - batch_size >= max(batch_size, _LEAST_STEADY):
         return outcomes[batch_size:full], 1.0, True
     answered = [outcome for outcome in outcomes if outcome.error is None]

@@ -122,5 +122,14 @@ def asked_stages(run: Run) -> list[StageEvidence]:
     return planned_stages(run)[: run.through]
 
 
+def answered_stages(run: Run, folder: Path | None = None) -> list[StageEvidence]:
+    """Return the stages whose main step finished."""
+    return [
+        StageEvidence(run, stage.number, folder)
+        for stage in run.stages
+        if any(step.kind is MAIN and step.finished for step in stage.steps)
+    ]
+
+
 def forecast_stage(run: Run) -> StageEvidence:
     return StageEvidence(run, StageEvidence(run, 1).ahead.forecast_number)

@@ -4,8 +4,7 @@ import math
 
 from pytest_batchgpu.evidence.baseline import Baseline, BaselineStage, TrendPoint
 from pytest_batchgpu.evidence.run import FORMAT, Run
-from pytest_batchgpu.evidence.stage import StageEvidence
-from pytest_batchgpu.plan.steps import MAIN
+from pytest_batchgpu.evidence.stage import StageEvidence, answered_stages
 from pytest_batchgpu.stats import finite, percentile, percentile_floor
 
 _TREND = 30
@@ -13,10 +12,7 @@ _TREND = 30
 
 def baseline_of(run: Run, *, narrowed: bool = False) -> Baseline:
     """Summarise a run. One that was ``narrowed`` to only some gates is marked unusable."""
-    stages = [StageEvidence(run, stage.number) for stage in run.stages]
-    finished = [
-        s for s in stages if any(step.kind is MAIN and step.finished for step in s.saved.steps)
-    ]
+    finished = answered_stages(run)
     unusable = None
     if run.demo:
         unusable = "is the demo"

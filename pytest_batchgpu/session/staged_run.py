@@ -173,6 +173,7 @@ class StagedRun:
         workload = self._workload
         meter = state.meter
         recorder = Recorder(workload, writer, sampler, watchdog, meter, Redactor(settings))
+        tuning = self.run.tuning
         collector = StageCollector(
             self.run,
             writer.folder,
@@ -183,7 +184,7 @@ class StagedRun:
             crash_harness,
             recorder,
             meter,
-            TunedRun(self.run, self.run.tuning) if self.run.tuning else None,
+            TunedRun(self.run, tuning) if tuning and tuning.screens else None,
         )
         self._open = writer, collector
 

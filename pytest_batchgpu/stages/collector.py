@@ -42,15 +42,13 @@ _SHARE_ASKED_AGAIN = 0.1
 
 
 class Tuner(Protocol):
-    """The part that ``batchgpu tune`` has in one of its runs. Each method may raise Dropped."""
-
-    screens: bool
+    """The part that ``batchgpu tune`` has in a screening. Each method may raise Dropped."""
 
     def sweep(self, context: StepContext) -> None:
         """Try batch sizes before the first stage, and perhaps change the plan."""
 
     def check_answers(self, stage: StageEvidence) -> None:
-        """Look at the ramp's answers before the other steps. Only a run that ``screens`` does."""
+        """Look at the ramp's answers before the other steps."""
 
 
 @dataclass
@@ -135,20 +133,18 @@ class StageCollector:
         kinds = [kind for kind in stage.planned_kinds if kind not in unwanted]
         self.recorder.kept_tokens.wanted = self.run.scores_tokens and checks.fidelity in selected
         tests_our_job = checks.resume in selected and self.settings.job.command is None
-        self.recorder.replies = dict.fromkeys(
-            r.id for r in self._job_records(stage) if tests_our_job
-        )
+        replayed = self._job_records(stage) if tests_our_job else ()
+        self.recorder.replies = dict.fromkeys(record.id for record in replayed)
         warm = [kind for kind in kinds if not kind.fresh_engines]
-        screening = self.tuner if self.tuner and self.tuner.screens else None
-        scored = [kind for kind in warm if kind.in_ramp or not screening]
+        scored = [kind for kind in warm if kind.in_ramp or not self.tuner]
         for kind in scored:
             self._run_step(kind, stage, engine)
             if kind is MAIN and not stage.main.answered:
                 return  # Nothing further could succeed, and its gates fail for want of evidence.
         if checks.fidelity in selected:
             self._score_tokens(stage, engine)
-        if screening and (rest := warm[len(scored) :]):
-            screening.check_answers(stage)
+        if self.tuner and (rest := warm[len(scored) :]):
+            self.tuner.check_answers(stage)
             for kind in rest:
                 self._run_step(kind, stage, engine)
         if checks.resume in selected:

@@ -1,7 +1,6 @@
 """Judges a candidate's answers against the reference's, and tells a change from a loss."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from pytest_batchgpu import units
@@ -11,11 +10,10 @@ from pytest_batchgpu.checks.margins import control_of, few_corrupt
 from pytest_batchgpu.checks.pairs import Pair, no_drop_between, pairing
 from pytest_batchgpu.checks.verdicts import all_of, failed
 from pytest_batchgpu.evidence.answers import Answers
-from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.plan.steps import MAIN, SOAK
+from pytest_batchgpu.plan.steps import SOAK
 from pytest_batchgpu.settings.schema import Limits, Settings
 from pytest_batchgpu.stats import fisher
 
@@ -35,12 +33,6 @@ class Quality(NamedTuple):
     """It fails if the answers are corrupt or less accurate."""
     change: Change | None
     """If they differ from the reference's by more than its own noise."""
-
-
-def last_answered_stage(run: Run, folder: Path) -> StageEvidence | None:
-    """Return the last stage whose main step finished."""
-    stages = [s for s in run.stages if any(e.kind is MAIN and e.finished for e in s.steps)]
-    return StageEvidence(run, stages[-1].number, folder) if stages else None
 
 
 def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) -> Quality:

@@ -15,7 +15,7 @@ from pytest_batchgpu.checks.conclusion import judge_again
 from pytest_batchgpu.errors import EngineError, InputError, OutOfTime
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.run import Run
-from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.evidence.stage import StageEvidence, answered_stages
 from pytest_batchgpu.evidence.tuning import Pace, Tuning
 from pytest_batchgpu.files.atomic import write_atomically
 from pytest_batchgpu.machine.child import Child, SpawnOptions
@@ -24,7 +24,6 @@ from pytest_batchgpu.report.document import Report, build_report
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.writing import as_toml
-from pytest_batchgpu.tune.quality import last_answered_stage
 from pytest_batchgpu.tune.setup import Entrant, Setup, for_a_search, for_screening
 from pytest_batchgpu.tune.sweep import pace_of
 from pytest_batchgpu.workload.workload import digest
@@ -39,7 +38,8 @@ class CandidateRun:
 
     @property
     def last_stage(self) -> StageEvidence | None:
-        return last_answered_stage(self.run, self.folder)
+        stages = answered_stages(self.run, self.folder)
+        return stages[-1] if stages else None
 
     @property
     def pace(self) -> Pace | None:

@@ -12,7 +12,7 @@ from pytest_batchgpu.analysis.settling import Goal
 from pytest_batchgpu.errors import Dropped, EngineError
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.evidence.run import Run
-from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.evidence.stage import StageEvidence, answered_stages
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.tuning import Pace, Tuning
 from pytest_batchgpu.plan.planner import with_batch_size
@@ -21,7 +21,7 @@ from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.prepare import plan_again
 from pytest_batchgpu.stages.steps.soak import keep_full
 from pytest_batchgpu.stats import finite, percentile
-from pytest_batchgpu.tune.quality import judge_quality, last_answered_stage
+from pytest_batchgpu.tune.quality import judge_quality
 
 _ROUGH_PACE = Goal(batches=1, least_records=40, least_s=0.7)
 _MOST_S = 600.0
@@ -34,7 +34,7 @@ _CLEARLY_SLOWER = 0.85
 
 
 class TunedRun:
-    """The tuner's part in one run. It saves what it finds in ``tuning``.
+    """The tuner's part in a screening. It saves what it finds in ``tuning``.
 
     The sweep's steps are short soaks. Their records are saved as stage 0, which no gate judges.
     """
@@ -42,7 +42,6 @@ class TunedRun:
     def __init__(self, run: Run, tuning: Tuning) -> None:
         self._run = run
         self._tuning = tuning
-        self.screens = tuning.screens
         self._has_gauges = False
 
     def sweep(self, context: StepContext) -> None:
@@ -50,8 +49,6 @@ class TunedRun:
         run = self._run
         tuning = self._tuning
         stage = run.plan[run.through - 1]
-        if not self.screens:
-            return
         best = self._measure(context, stage.batch_size)
         if tuning.sweeps and best.records_per_s:
             most = min(stage.records, run.settings.tune.max_batch_size or stage.records)
@@ -81,10 +78,10 @@ class TunedRun:
         if tuning.reference is None or not stage.is_last:
             return
         folder = Path(tuning.reference)
-        old = last_answered_stage(read_run(folder), folder)
+        old = answered_stages(read_run(folder), folder)
         limits = structs.replace(stage.limits, max_spoiled=tuning.max_spoiled)
         settings = structs.replace(self._run.settings, limits=limits)
-        if old and judge_quality(old, stage, settings).loss.failed:
+        if old and judge_quality(old[-1], stage, settings).loss.failed:
             tuning.dropped = True
             raise Dropped("Its run was ended early, for its answers.")
 

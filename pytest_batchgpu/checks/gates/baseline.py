@@ -70,13 +70,11 @@ def no_regression(
     """Judge the stage ``now`` of ``new``, which must have a counterpart in ``old``."""
     before = old.counterpart(now)
     assert before, "refuse_unless_comparable comes first"
-    goods = [before.good, now.good]
     rescored = []
     if needs_the_first_rules(old, new):
         rescored = [*filter(None, map(good_by_first_rules, (old, new), (before, now)))]
     by_first_rules = len(rescored) == 2
-    if by_first_rules:
-        goods = rescored
+    goods = rescored if by_first_rules else [before.good, now.good]
     flags = [(a == "1", b == "1") for a, b in zip(*goods, strict=True)]
     measure = measure_of(bool(new.has_gold))
     accuracy = mcnemar_verdict(

@@ -1,7 +1,6 @@
 """Keeps the engine full for a time: on the real input if there is one, or else the dataset."""
 
 import itertools
-import math
 import time
 from collections.abc import Iterator
 
@@ -33,7 +32,7 @@ def keep_full(
     batch_size: int,
     goal: Goal | None,
     *,
-    most_s: float = math.inf,
+    most_s: float,
     first_lap: int = 0,
 ) -> Step:
     """Send records until the pace meets ``goal``, or for ``most_s``, but one batch at least."""
