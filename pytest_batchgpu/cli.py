@@ -111,7 +111,8 @@ def parser() -> argparse.ArgumentParser:
     add("--state", type=Path, metavar="DIR", help=state_help)
     add("--json", dest="as_json", action="store_true", help="print it as JSON")
 
-    add = command("audit", "Reconcile any job's output with its input.").add_argument
+    audit = command("audit", "Reconcile any job's output with its input.")
+    add = audit.add_argument
     add(
         "--input",
         dest="source",
@@ -124,6 +125,8 @@ def parser() -> argparse.ArgumentParser:
     add("--errors", type=place, help="OpenAI Batch's separate error file")
     add("--id-field", help="default: custom_id or id")
     add("--answer-field", help="default: found among the columns that the job added")
+    add("--config", type=Path, help="a settings file, for its scorer and its limits")
+    takes_settings(audit, "gates.max_truncated=20%%")
     add("--json", dest="as_json", action="store_true", help="print every id, as JSON")
 
     report = command("report", "Judge a saved run again, and rewrite its reports.")

@@ -1,13 +1,9 @@
 """The statistics behind the gates."""
 
 import bisect
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from statistics import NormalDist
-
-POWER = 0.8
-"""A drop counts as detectable if the test would see it four times in five."""
 
 
 def percentile(values: Iterable[float], percent: float) -> float:
@@ -32,20 +28,6 @@ def wilson(successes: float, trials: int, confidence: float = 0.95) -> tuple[flo
     return max(0.0, (centre - spread) / total), min(1.0, (centre + spread) / total)
 
 
-def mcnemar(lost: int, gained: int) -> float:
-    """The exact one-sided p-value: the chance of so many losses if each flip were a coin's."""
-    return at_least(lost, lost + gained, 0.5)
-
-
-def sign_flip_bound(differences: Sequence[float]) -> float:
-    """Bound the chance of a sum this far from zero, if each difference's sign were a coin's.
-
-    This is Hoeffding's inequality. Unlike a t test, it holds far into the tails of skewed data.
-    """
-    squares = math.fsum(each * each for each in differences)
-    return min(1.0, 2 * math.exp(-(sum(differences) ** 2) / (2 * squares))) if squares else 1.0
-
-
 def at_least(k: int, n: int, p: float) -> float:
     """The binomial chance of ``k`` or more successes in ``n`` trials."""
     if k <= 0 or k > n or p <= 0 or p >= 1:
@@ -59,31 +41,6 @@ def at_least(k: int, n: int, p: float) -> float:
         term *= (n - k) / (k + 1) * p / (1 - p)
         k += 1
     return total
-
-
-@functools.lru_cache(maxsize=4096)
-def detectable_drop(pairs: int, gained: int, alpha: float) -> float | None:
-    """The smallest drop in accuracy that ``mcnemar`` would see, or None if none would be seen.
-
-    Harmless flips go both ways alike, so the answers that were ``gained`` measure their rate.
-    """
-    noise = gained / pairs
-    reach = math.ceil(5 * math.sqrt(gained))
-    cases = []
-    needed = 0
-    for gains in range(max(0, gained - reach), min(pairs, gained + reach) + 1):
-        needed = max(needed, gains)
-        while mcnemar(needed, gains) > alpha:
-            needed += 1
-        cases.append((_exactly(gains, pairs, noise) if 0 < noise < 1 else 1.0, needed))
-
-    def seen(steps: int) -> bool:
-        chance = noise + steps / 1000
-        return sum(weight * at_least(k, pairs, chance) for weight, k in cases) >= POWER
-
-    steps = range(int((1 - 2 * noise) * 1000) + 1)
-    found = bisect.bisect_left(steps, True, key=seen)
-    return found / 1000 if found < len(steps) else None
 
 
 def _exactly(k: int, n: int, p: float) -> float:

@@ -73,6 +73,11 @@ def share(fraction: float | None) -> str:
     return "n/a" if fraction is None else f"{fraction:.1%}"
 
 
+def points(fraction: float) -> str:
+    """Show a bound on a difference of two shares. It is rounded up, so it stays a bound."""
+    return f"{math.ceil(fraction * 1000 - 1e-9) / 10:.1f} points"
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "n/a"

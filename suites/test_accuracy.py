@@ -9,6 +9,11 @@ from pytest_batchgpu import StageEvidence, Verdict, checks
 pytestmark = pytest.mark.gpu_gate
 
 
+def test_answers(stage_evidence: StageEvidence, gpu_judge: Callable[[Verdict], None]) -> None:
+    """No answer loops or is broken, and different prompts get different answers."""
+    gpu_judge(checks.answers(stage_evidence))
+
+
 def test_accuracy(stage_evidence: StageEvidence, gpu_judge: Callable[[Verdict], None]) -> None:
     """Enough answers are right."""
     gpu_judge(checks.accuracy(stage_evidence))

@@ -3,13 +3,17 @@
 from collections import Counter
 from datetime import UTC, datetime
 
+from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.run import EVIDENCE_VERSION, FORMAT, Run, Stage
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
 from pytest_batchgpu.plan.planner import make_plan
+from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.settings.validate import validate
+
+JUDGE = Judge(Limits(), level=1e-4)
 
 
 def outcome(position, **fields):

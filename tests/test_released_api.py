@@ -16,8 +16,8 @@ ATTRIBUTES = {
     "Workload": "expected has_gold request score",
 }
 CHECKS = """
-    accuracy accuracy_drop baseline batch_size errors fidelity latency long_inputs origin records
-    remainder replicas resources resume reuse truncation window
+    accuracy accuracy_drop answers baseline batch_size errors fidelity latency long_inputs origin
+    records remainder replicas resources resume reuse truncation window
 """
 
 

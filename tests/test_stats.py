@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from pytest_batchgpu import stats
 
 
-@given(st.integers(0, 3000), st.integers(1, 3000))
-def test_mcnemar_agrees_with_scipy(lost, gained):
-    expected = scipy.stats.binomtest(lost, lost + gained, alternative="greater").pvalue
-    assert stats.mcnemar(lost, gained) == pytest.approx(expected, rel=1e-8, abs=1e-300)
+@given(st.integers(0, 3000), st.integers(1, 3000), st.floats(0.001, 0.999))
+def test_the_binomial_tail_agrees_with_scipy(hits, misses, p):
+    expected = scipy.stats.binom.sf(hits - 1, hits + misses, p)
+    assert stats.at_least(hits, hits + misses, p) == pytest.approx(expected, rel=1e-7, abs=1e-250)
 
 
 @given(st.integers(0, 3000), st.integers(1, 3000), st.sampled_from([0.95, 0.99]))
@@ -37,25 +37,8 @@ def test_a_percentiles_floor_agrees_with_scipy(n, percent):
     assert stats.percentile_floor(values, percent) == test.confidence_interval(0.99).low
 
 
-@pytest.mark.parametrize("pairs", [50, 500, 1319, 50_000])
-def test_the_stated_detectable_drop_is_seen_four_times_in_five(pairs):
-    gained, alpha, rng = round(pairs * 0.02), 0.0025, numpy.random.default_rng(0)
-    drop = stats.detectable_drop(pairs, gained, alpha)
-
-    def power(drop):
-        flips = rng.multinomial(pairs, [0.02 + drop, 0.02, 0.96 - drop], 1500)
-        return numpy.mean([stats.mcnemar(lost, won) <= alpha for lost, won, _ in flips.tolist()])
-
-    assert power(drop) > 0.77
-    assert power(drop * 0.75) < 0.77
-
-
 @given(st.integers(0, 300), st.integers(1, 300), st.integers(0, 300), st.integers(1, 300))
 def test_fishers_test_agrees_with_scipy(good, bad, others_good, others_bad):
     expected = scipy.stats.fisher_exact([[good, bad], [others_good, others_bad]], "less").pvalue
     found = stats.fisher(good, good + bad, others_good, others_good + others_bad)
     assert found == pytest.approx(expected, rel=1e-8, abs=1e-300)
-
-
-def test_too_few_pairs_can_show_no_drop():
-    assert stats.detectable_drop(5, 0, 0.0025) is None

@@ -1,5 +1,6 @@
 """Works out how many records the engine held at once in a step, and what kept it from more."""
 
+import itertools
 from typing import Literal, NamedTuple
 
 from pytest_batchgpu.evidence.load import FULL_CACHE, EngineLoad
@@ -57,6 +58,21 @@ def emptiest_step(stage: StageEvidence) -> Step:
     """
     limited = [step for step in stage.steps if step.kind.sustained and capacity_in(step).limited_by]
     return min(limited, key=lambda step: capacity_in(step).held or 0, default=stage.main)
+
+
+def shown_at_once(step: Step) -> int:
+    """Return the most records that the replies' own times show to have run at once.
+
+    A record ran at least from its first token to its last. It also took no less than the quickest
+    one did, and any time before that may have been spent in a queue.
+    """
+    quickest = min((outcome.wait_s for outcome in step.answered), default=0)
+    edges = []
+    for outcome in step.answered:
+        writing_s = 0 if outcome.ttft_s is None else outcome.wait_s - outcome.ttft_s
+        edges += [(outcome.ended_s - max(writing_s, quickest), 1), (outcome.ended_s, -1)]
+    most = max(itertools.accumulate(change for _, change in sorted(edges)), default=0)
+    return max(1, min(most, step.peak_in_flight))
 
 
 def harness_was_slow(step: Step) -> bool:

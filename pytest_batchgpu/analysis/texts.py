@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from pytest_batchgpu.analysis.adapters import Adapters
+from pytest_batchgpu.analysis.flaws import LABEL_CHARS
 from pytest_batchgpu.evidence.answers import TextPair
 
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|\w+|\S")
@@ -26,10 +28,11 @@ _SENTENCE = 10
 """A text needs this many phrases to say whether it is fluent, or what it is about."""
 _COMMON = 5
 """A text that this many prompts get is a label or a stock reply."""
-LABEL_CHARS = 40
 
 
-class Finding(NamedTuple):
+class Twins(NamedTuple):
+    """What a comparison finds in one record's two answers."""
+
     pair: TextPair
     likeness: float
     """From 0 to 1: the cosine of their sets of words, in which rare words weigh more."""
@@ -90,10 +93,11 @@ class Comparison:
             newer = _Text(pair.after if may_change_style else "")
             self._own_phrases[pair.asked] |= control.phrases | newer.phrases
         self._phrases = Counter(phrase for own in self._own_phrases.values() for phrase in own)
+        self._adapters = Adapters(text_pairs, [control.words for control in self._controls])
         self._given_before = Counter(text for _, text in {(t.asked, t.before) for t in text_pairs})
         self._given_after = Counter(text for _, text in {(t.asked, t.after) for t in text_pairs})
 
-    def findings(self) -> list[Finding]:
+    def twins(self) -> list[Twins]:
         return [self._compare(place, pair) for place, pair in enumerate(self._pairs)]
 
     def fault_in(self, pair: TextPair) -> str | None:
@@ -101,9 +105,9 @@ class Comparison:
         found = self._compare(self._place_of[pair.id], pair)
         return None if found.before_fault else found.after_fault
 
-    def _compare(self, place: int, pair: TextPair) -> Finding:
+    def _compare(self, place: int, pair: TextPair) -> Twins:
         if pair.before == pair.after:
-            return Finding(pair, 1.0)
+            return Twins(pair, 1.0)
         before = self._controls[place]
         after = _Text(pair.after)
         prompt = _Text(pair.prompt)
@@ -116,6 +120,7 @@ class Comparison:
         # stock reply is like other records' answers, and a borrowed answer is all known phrases.
         rules: list[Sequence[str | None]] = [
             ["a loop" if answer.loops_beside(twin) else None for answer, twin in ways],
+            [self._adapters.owner_of(pair, each.whole, each.words) for each in (before, after)],
             [
                 (whose or "unrelated to its prompt") if stray else None
                 for whose, stray in zip(borrowed, strays, strict=True)
@@ -126,7 +131,7 @@ class Comparison:
         ]
         before_fault, after_fault = next(filter(any, rules), [None, None])
         misplaced = strays[1] and self._is_about(after, owners[1], prompt)
-        return Finding(pair, likeness, before_fault, after_fault, misplaced)
+        return Twins(pair, likeness, before_fault, after_fault, misplaced)
 
     def _owner(self, pair: TextPair, answer: _Text, to_twin: float) -> TextPair | None:
         """Return the record whose control the answer is far more like than its own twin."""

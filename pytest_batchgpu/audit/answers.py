@@ -110,7 +110,9 @@ class AnswerRule:
             else state_of(each, replies)
             for each in values
         )
-        return min(states, default=State.FAILED)
+        state = min(states, default=State.FAILED)
+        replies.saw(texts.choices)
+        return state
 
 
 def value_at(row: Row, name: str) -> object:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -24,6 +24,8 @@ from pytest_batchgpu.workload.dataset import PROMPT_FIELDS
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _decode = msgspec.json.Decoder(Body).decode
 _SIZE_BITS = 32
+ROW_TEXT = "row_text"
+"""Stands for the prompt of a row that is no request. No route reads this field."""
 
 
 class Requests:
@@ -54,7 +56,7 @@ class Inputs:
     """Without an id field, a record's id is its position, or ``FILE:POSITION`` in a folder."""
 
     def __init__(self, source: Path, id_field: str | None, requests: Requests) -> None:
-        """The requests of a Batch file are added to ``requests``."""
+        """Each row's request, or else its text, is added to ``requests``."""
         self.source = source
         self.ids: dict[Path, list[str]] = {}
         self.columns: set[str] = set()
@@ -77,6 +79,8 @@ class Inputs:
                 seen.add(id_)
                 if isinstance(body := row.nested("body"), dict):
                     requests.add(id_, body)
+                else:
+                    requests.add(id_, {ROW_TEXT: _text_of(row, self._names)})
                 self.ids[file].append(id_)
         if not seen:
             raise InputError(
@@ -142,6 +146,11 @@ def _files_of(source: Path) -> list[Path]:
     files = [file for file in input_files_in(source) if file.suffix != ".out"]
     refuse_unknown_formats(source, files)
     return files
+
+
+def _text_of(row: Row, id_fields: Sequence[str]) -> str:
+    id_name = row.name_of(id_fields)
+    return "\n".join(str(value) for name, value in row.fields.items() if name != id_name)
 
 
 def _longest(row: Row) -> str | None:

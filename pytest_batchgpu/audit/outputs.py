@@ -13,6 +13,7 @@ from pytest_batchgpu.files.folders import files_in
 from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.row import Row, as_id
 from pytest_batchgpu.files.rows import SUFFIXES, is_sqlite, read_rows, suffix_of
+from pytest_batchgpu.routes.answer import CUT_OFF, Choice
 from pytest_batchgpu.routes.exchange import Body
 
 ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
@@ -52,6 +53,8 @@ class OutputReader:
         self.rule = AnswerRule(self.id_fields, fields=fields, named=bool(fields))
         self.id_of: Callable[[Row], str | None] = self._own_id
         self.request_of: Callable[[str], Body] = lambda _id: {}
+        self.look_at: Callable[[str, Body, list[Choice]], None] = lambda *_: None
+        """Gets the id, the request and the choices of each row that has an answer."""
         self.torn = 0
         self.bare = 0
         """Rows that hold nothing but an id."""
@@ -76,7 +79,7 @@ class OutputReader:
                     with_id += 1
                     replies = Replies(self.request_of(row.fields["custom_id"]))
                     state = replies.state_of_a_chat(row.fields["reply"])
-                    yield OutputRow(row.fields["custom_id"], state, row, replies.models)
+                    yield self._result(row.fields["custom_id"], state, row, replies)
                 elif (id_ := self.id_of(row)) is None:
                     without_id += 1
                 else:
@@ -84,7 +87,7 @@ class OutputReader:
                     self.bare += len(row.fields) == 1
                     replies = Replies(self.request_of(id_))
                     state = self.rule.state(row, replies)
-                    yield OutputRow(id_, state, row, replies.models)
+                    yield self._result(id_, state, row, replies)
         except NoHeader:
             without_id += 1
         if with_id:
@@ -103,6 +106,18 @@ class OutputReader:
     def beside_id(self, row: Row) -> dict[str, object]:
         id_name = row.name_of(self.id_fields)
         return {name: value for name, value in row.fields.items() if name != id_name}
+
+    def count(self, id_: str, state: State, replies: Replies) -> None:
+        """Hand a record's answer, if it has one, to ``look_at``."""
+        if state is State.CUT_OFF:  # A column beside the text may be what says so.
+            replies.choices = replies.choices or [Choice()]
+            replies.choices[0].finish_reason = CUT_OFF
+        if state is not State.FAILED:
+            self.look_at(id_, replies.request, replies.choices)
+
+    def _result(self, id_: str, state: State, row: Row, replies: Replies) -> OutputRow:
+        self.count(id_, state, replies)
+        return OutputRow(id_, state, row, replies.models)
 
     def _own_id(self, row: Row) -> str | None:
         # In Batch output "id" names the response, so it cannot stand in for custom_id.

@@ -7,14 +7,20 @@ from pathlib import Path
 
 from msgspec import structs
 
+from pytest_batchgpu.analysis.census import Census
 from pytest_batchgpu.audit.answers import value_at
-from pytest_batchgpu.audit.inputs import Inputs, Requests
+from pytest_batchgpu.audit.inputs import ROW_TEXT, Inputs, Requests
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow, data_files
 from pytest_batchgpu.audit.replies import State
 from pytest_batchgpu.audit.tally import Audit, Tally
 from pytest_batchgpu.audit.transform import tally_in_order
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.places import same_file
+from pytest_batchgpu.routes.answer import Choice
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.requests import prompt_parts
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.workload.scorers import reader_of
 
 
 def audit(
@@ -23,7 +29,18 @@ def audit(
     errors: Path | None = None,
     id_field: str | None = None,
     answer_field: str | None = None,
+    settings: Settings | None = None,
 ) -> Audit:
+    settings = settings or Settings()
+    census = Census(reader_of(settings.scorer, settings.scoring))
+    shared = [each for each in (settings.prompt.system, settings.prompt.template) if each]
+
+    def look_at(id_: str, request: Body, choices: list[Choice]) -> None:
+        own = [request[ROW_TEXT]] if ROW_TEXT in request else prompt_parts(request)
+        model = request.get("model")
+        prompt = "\n\n".join([*shared, *own])
+        census.look_at(id_, request, prompt, choices, model if isinstance(model, str) else None)
+
     for path in filter(None, (source, output, errors)):
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
@@ -32,8 +49,14 @@ def audit(
         tally = Tally(id_ for ids in inputs.ids.values() for id_ in ids)
         reader = OutputReader(id_field, answer_field)
         reader.request_of = lambda id_: requests.get(tally.own_spelling(id_))
+        reader.look_at = look_at
         _count(inputs, output, errors, answer_field, reader, tally)
-    return tally.audit(reader)
+    return structs.replace(
+        tally.audit(reader),
+        refusal_share=census.refusal_share,
+        commonest_share=census.commonest_share,
+        faults=census.faults(settings.limits),
+    )
 
 
 def _count(

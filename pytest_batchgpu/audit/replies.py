@@ -32,9 +32,15 @@ class Replies:
     """Reads what an output holds for one record, beside that record's request."""
 
     def __init__(self, request: Body | None = None) -> None:
-        self._request = request or {}
+        self.request = request or {}
         self.models: tuple[str, str] | None = None
         """The model that the request names, and the one that the reply does."""
+        self.choices: list[Choice] = []
+        """What the model wrote. Of several texts in a row, the longest."""
+
+    def saw(self, choices: list[Choice]) -> None:
+        if choices and (not self.choices or len(choices[0].text) > len(self.choices[0].text)):
+            self.choices = choices
 
     def state_of(self, value: object) -> State | None:
         """Return the state of a whole reply, or None if the value is not one."""
@@ -42,7 +48,7 @@ class Replies:
             case {"choices": _}:
                 return self.state_of_a_chat(as_json(value))
             case {"object": _} | {"data": [dict(), *_]} | {"results": [dict(), *_]}:
-                return self._state(read(Request("", self._request), Reply(200, as_json(value))))
+                return self._state(read(Request("", self.request), Reply(200, as_json(value))))
             case {"content": list(blocks), "stop_reason": reason}:  # Anthropic's message
                 return self._of_parts(blocks, reason)
             case {"candidates": candidates}:  # Gemini's
@@ -52,7 +58,7 @@ class Replies:
         return None
 
     def state_of_a_chat(self, reply: bytes) -> State:
-        return self._state(read(Request(CHAT.path, self._request), Reply(200, reply)))
+        return self._state(read(Request(CHAT.path, self.request), Reply(200, reply)))
 
     def state_of_a_text(self, cell: str, finish_reason: str | None) -> State:
         """Judge a text that the model is known to have written.
@@ -60,7 +66,7 @@ class Replies:
         Several choices, tool calls or numbers do not fit a cell as they were, so their request
         says nothing about it.
         """
-        request = self._request
+        request = self.request
         is_one_text = "input" not in request or "text" in request
         if not is_one_text or tools_of(request) or request.get("n") not in (None, 1):
             request = {}
@@ -86,7 +92,7 @@ class Replies:
             return (
                 State.FAILED if endings.interruption(reason) else State(endings.is_cut_off(reason))
             )
-        return self._judged(self._request, Choice("".join(p["text"] for p in said), [], reason))
+        return self._judged(self.request, Choice("".join(p["text"] for p in said), [], reason))
 
     def _judged(self, request: Body, choice: Choice) -> State:
         answer = Answer(choices=[choice])
@@ -96,6 +102,7 @@ class Replies:
     def _state(self, answer: Answer) -> State:
         if answer.fault:
             return State.FAILED
-        if answer.model and isinstance(asked := self._request.get("model"), str):
+        self.saw(answer.choices)
+        if answer.model and isinstance(asked := self.request.get("model"), str):
             self.models = asked, answer.model
         return State.CUT_OFF if answer.is_cut_off else State.ANSWERED

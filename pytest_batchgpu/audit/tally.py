@@ -34,10 +34,15 @@ class Audit(Struct, kw_only=True):
     """Models that replies name, and that no request does."""
     answer_fields: list[str] | None
     """Where the answers were looked for, in rows that are not in a batch service's form."""
+    refusal_share: float | None = None
+    commonest_share: float | None = None
+    faults: list[str] = []
+    """The limits that the answers miss."""
 
     @property
     def clean(self) -> bool:
-        return not (self.missing or self.duplicated or self.unexpected or self.failed or self.torn)
+        ids = self.missing or self.duplicated or self.unexpected or self.failed
+        return not (ids or self.torn or self.faults)
 
 
 class Tally:

@@ -11,7 +11,10 @@ from pytest_batchgpu.audit.tally import Tally
 from pytest_batchgpu.audit.values import state_of
 from pytest_batchgpu.files.lines import MAX_LINE, read_lines
 from pytest_batchgpu.files.row import Row, as_id
+from pytest_batchgpu.routes.answer import Choice
 
+_Result = tuple[str | None, State | None, list[Choice]]
+"""The id that it names, its state unless it is torn, and what the model wrote."""
 _TORN = object()
 _SPACE = re.compile(r"\s*")
 
@@ -21,16 +24,17 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
 
     A result that names a record is that record's. One call may have answered several, in a list.
     """
-    calls: list[tuple[str | None, State | None]] = []
-    pieces: list[tuple[str | None, State | None]] = []
+    calls: list[_Result] = []
+    pieces: list[_Result] = []
 
-    def read(value: object, position: int) -> tuple[str | None, State | None]:
+    def read(value: object, position: int) -> _Result:
         fields = value if isinstance(value, dict) else {}
         own = as_id(Row("", fields).get(*reader.id_fields))
         own = own if own in tally else None
         id_ = own or (ids[position] if position < len(ids) else "")
-        state = state_of(fields.get("SageMakerOutput", value), Replies(reader.request_of(id_)))
-        return own, None if value is _TORN else state
+        replies = Replies(reader.request_of(id_))
+        state = state_of(fields.get("SageMakerOutput", value), replies)
+        return own, None if value is _TORN else state, replies.choices
 
     for value in _values(file):
         calls.append(read(value, len(calls)))
@@ -40,11 +44,14 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
         else:
             pieces.append(calls[-1])
     results = pieces if len(calls) < len(pieces) == len(ids) else calls
-    for position, (own, state) in enumerate(results):
+    for position, (own, state, choices) in enumerate(results):
         if state is not None:
             in_order = ids[position] if position < len(ids) else f"{file.name}:{position}"
             tally.add(own or in_order, state)
-    return sum(state is None for _, state in results)
+            replies = Replies(reader.request_of(own or in_order))
+            replies.saw(choices)
+            reader.count(own or in_order, state, replies)
+    return sum(state is None for _, state, _ in results)
 
 
 def _values(file: Path) -> Iterator[object]:

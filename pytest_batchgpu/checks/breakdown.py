@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import structs
 
 from pytest_batchgpu import units
+from pytest_batchgpu.checks import findings
 from pytest_batchgpu.checks.shares import ShareLimit, share_in_stretches, share_within
 from pytest_batchgpu.checks.verdicts import failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -65,8 +66,8 @@ def worth_showing(stage: StageEvidence, step: Step) -> list[Part]:
     return fields + classes if labels or _floors(stage, "class") is not None else fields
 
 
-def floors_met(stage: StageEvidence, step: Step, alpha: float) -> Iterator[Verdict]:
-    """Yield each part that misses its floor, or that may. A part is judged like a small step."""
+def floors_met(stage: StageEvidence, step: Step) -> Iterator[findings.Part]:
+    """Measure each part that is under its floor. A part is judged like a small step."""
     for kind in _MARKS:
         if (floors := _floors(stage, kind)) is None:
             continue
@@ -82,10 +83,9 @@ def floors_met(stage: StageEvidence, step: Step, alpha: float) -> Iterator[Verdi
                 what, part.is_right, floor, f"{setting} = {units.share(floor)}", is_floor=True
             )
             own = structs.replace(step, outcomes=part.outcomes, ids=[o.id for o in part.outcomes])
-            verdict = share_within(stage, own, rule, part.correct, len(part.outcomes))
-            if verdict.failed or verdict.unproven:
-                yield verdict
-            yield from share_in_stretches(step, rule, alpha / len(parts))
+            if not rule.meets(part.accuracy):
+                yield share_within(stage, own, rule, part.correct, len(part.outcomes))
+            yield from share_in_stretches(step, rule)
 
 
 def _floors(stage: StageEvidence, kind: Kind) -> float | dict[str, float] | None:

@@ -4,51 +4,55 @@ The ``fidelity`` gate, baselines, ``batchgpu compare`` and ``batchgpu tune`` cal
 The night's canaries come one at a time, so they use ``flag_for``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms
 from pytest_batchgpu.checks.measures.distance import DISTANCE
 from pytest_batchgpu.checks.measures.labels import LABELS
 from pytest_batchgpu.checks.measures.spoiled import SPOILED
-from pytest_batchgpu.checks.verdicts import all_of
 from pytest_batchgpu.evidence.answers import Answers, TextPair
-from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.settings.schema import Limits
 
 MEASURES: Sequence[Measure] = (SPOILED, LABELS, DISTANCE)
+_IF_MEANT = "If that change is meant, raise gates.max_spoiled for one run."
 
 
-def compare(control: Answers, new: Answers, terms: Terms) -> Verdict:
+def compare(control: Answers, new: Answers, terms: Terms) -> Iterator[Part]:
     """Apply every measure to the records that both sets have."""
     pairs = new.beside(control)
-    verdicts: list[Verdict] = []
     for measure in MEASURES:
         if readable := list(filter(measure.reads, pairs)):
-            verdicts += measure.judge(readable, terms)
-    return all_of(verdicts)
+            yield from measure.judge(readable, terms)
 
 
 def compare_versions(
     control: Answers,
     new: Answers,
     limits: Limits,
-    alpha: float,
     *,
     labels_are_steady: bool,
     when: str = "since the baseline",
-) -> Verdict:
+    noise: Callable[[], Sequence[TextPair]] = list,
+    exact: bool = True,
+) -> Iterator[Part]:
     """Compare the answers of two runs, whose models or engines may differ."""
     terms = Terms(
         when=when,
-        alpha=alpha / 2,
         same_model=False,
         allowed=limits.max_spoiled or 0,
         labels_are_steady=labels_are_steady,
+        noise=noise,
+        min_agreement=limits.min_agreement,
+        exact=exact,
+        needs_labels=True,
     )
-    verdict = compare(control, new, terms)
-    if verdict.failed:
-        verdict.message += "\nIf that change is meant, raise gates.max_spoiled for one run."
-    return verdict
+    for part in compare(control, new, terms):
+        if isinstance(part, Finding) and not part.is_limit:
+            yield replace(part, details=[*part.details, _IF_MEANT])
+        else:
+            yield part
 
 
 def flag_for(controls: Sequence[TextPair], healthy: Sequence[TextPair]) -> Flag:

@@ -1,13 +1,14 @@
 """From the gates' verdicts to the run's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
-from pytest_batchgpu.analysis.capacity import capacity_in, emptiest_step
+from pytest_batchgpu.analysis.capacity import NEARLY_FULL, capacity_in, emptiest_step, shown_at_once
+from pytest_batchgpu.checks.bounds import Bounds, bounds_in
 from pytest_batchgpu.checks.definition import Gate
 from pytest_batchgpu.checks.table import (
     built_in_gates,
@@ -25,7 +26,7 @@ from pytest_batchgpu.plan.stages import Plan, PlannedStage
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import abbreviate, escape_controls
 
-RunVerdict = Literal["pass", "fail", "partial", "demo"]
+RunVerdict = Literal["pass", "fail", "inconclusive", "partial", "demo"]
 _NONE_PASSED = None, "No stage passed."
 
 
@@ -33,28 +34,34 @@ class Conclusion(Struct, kw_only=True):
     verdict: RunVerdict
     reason: str
     largest_batch_size: int | None
-    """That of the largest stage that passed, or what the engine held if it was limited."""
+    """That of the largest stage that passed, or what the engine was shown to hold."""
+    bounds: Bounds
     unproven: list[str]
 
     def is_acceptable(self, settings: Settings, *, in_ci: bool) -> bool:
         """Whether the run exits 0."""
         if self.verdict == "partial":
             return settings.allow_partial or not in_ci
-        return self.verdict != "fail"
+        return self.verdict in ("pass", "demo")
 
 
-def judge_again(run: Run, session: SessionRecord, folder: Path | None = None) -> list[Verdict]:
+def judge_again(
+    run: Run, session: SessionRecord, folder: Path | None = None, standing: Iterable[Verdict] = ()
+) -> list[Verdict]:
     """Return every gate's verdict, from the saved evidence and ``run.settings``.
 
-    A gate whose code is not at hand keeps its saved verdicts.
+    A gate whose code is not at hand keeps its saved verdicts. The ``standing`` ones are kept too.
     """
+    given = {verdict.label: verdict for verdict in standing}
     kept = [each for each in session.outside_verdicts if each.name not in gates_of(run)]
     verdicts: list[Verdict] = []
     for stage in asked_stages(run):
         ran = any(saved.number == stage.number for saved in run.stages)
         stopped = next((verdict.stage for verdict in verdicts if verdict.failed), None)
         for gate in gates_at(stage):
-            if stopped and not ran:
+            if label(gate.name, stage.number) in given:
+                verdicts.append(given[label(gate.name, stage.number)])
+            elif stopped and not ran:
                 verdicts.append(not_reached(gate.name, stage.number, stopped))
             elif label(gate.name, stage.number) not in session.left_out:
                 verdicts.append(_judge(gate, replace(stage, folder=folder)))
@@ -104,6 +111,7 @@ def conclude(run: Run, session: SessionRecord, verdicts: Sequence[Verdict]) -> C
     first_failed = min([failure.stage for failure in failures] + cut_short, default=run.through + 1)
     largest = _largest_fully_judged(run.plan[: first_failed - 1], missing)
     held, standing = _claim(StageEvidence(run, largest.number)) if largest else _NONE_PASSED
+    bounds = bounds_in(each for each in verdicts if largest and each.stage == largest.number)
     claims = [*_never_tested(run), *(claim for each in verdicts for claim in each.unproven)]
 
     def conclusion(verdict: RunVerdict, reason: str) -> Conclusion:
@@ -111,6 +119,7 @@ def conclude(run: Run, session: SessionRecord, verdicts: Sequence[Verdict]) -> C
             verdict=verdict,
             reason=reason,
             largest_batch_size=held,
+            bounds=bounds,
             unproven=list(dict.fromkeys(claims)),
         )
 
@@ -122,6 +131,9 @@ def conclude(run: Run, session: SessionRecord, verdicts: Sequence[Verdict]) -> C
             if ending
             else f"Gates: {abbreviate(names, 20)}."
         )
+        if not (cut_short or run.failure) and all(v.verdict == "inconclusive" for v in failures):
+            reason = f"Stage {first_failed} is undecided. {cause} {standing}"
+            return conclusion("inconclusive", reason)
         return conclusion("fail", f"Stage {first_failed} failed. {cause} {standing}")
     if run.failure:
         return conclusion("fail", f"{run.failure} {standing}")
@@ -132,7 +144,7 @@ def conclude(run: Run, session: SessionRecord, verdicts: Sequence[Verdict]) -> C
     if run.demo:
         caveat = "It says nothing about your model or GPU."
         return conclusion("demo", f"The demo passed. {caveat} {standing}")
-    return conclusion("pass", standing)
+    return conclusion("pass", f"{standing} {bounds.in_words(has_gold=run.has_gold)}")
 
 
 def _claim(stage: StageEvidence) -> tuple[int | None, str]:
@@ -148,8 +160,14 @@ def _claim(stage: StageEvidence) -> tuple[int | None, str]:
             f"Stage {stage.number} {passed}. The engine held {found.held} of its {size} records at"
             f" once (limited by: {found.limited_by})."
         )
-    caveat = " Its batch size is unverified." if found.held is None else ""
-    return size, f"Stage {stage.number} (batch {size}) {passed}.{caveat}"
+    is_paced = stage.main.arrival_rate is not None
+    shown = shown_at_once(stage.main) if found.held is None else found.held if is_paced else size
+    if shown < NEARLY_FULL * size:
+        return shown, (
+            f"Stage {stage.number} {passed}. Only {shown} of its {size} records were shown to run"
+            " at once."
+        )
+    return size, f"Stage {stage.number} (batch {size}) {passed}."
 
 
 def _largest_fully_judged(stages: Plan, missing: Sequence[str]) -> PlannedStage | None:

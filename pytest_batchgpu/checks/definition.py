@@ -31,6 +31,7 @@ class Gate:
     requires: Condition
     limits: Mapping[str, Condition]
     steps: Sequence[StepKind]
+    gathers: bool
     rank: int
 
     def __post_init__(self) -> None:
@@ -59,10 +60,11 @@ class Gate:
         return self.tests(replace(stage, gate=self.name)) if callable(self.tests) else self.tests
 
     def limits_set(self, settings: Settings) -> Iterator[tuple[str, Condition]]:
-        """Yield the full name of each of its limits that has a value, with its condition."""
+        """Yield the full name of each of its limits that was set, with its condition."""
         for name, condition in self.limits.items():
             key = name if "." in name else f"gates.{name}"
-            if attrgetter(key.replace("gates.", "limits."))(settings) is not None:
+            value_in = attrgetter(key.replace("gates.", "limits."))
+            if value_in(settings) != value_in(Settings()):
                 yield key, condition
 
 
@@ -74,6 +76,7 @@ def gate(
     requires: Condition = ALWAYS,
     limits: Sequence[str] | Mapping[str, Condition] = (),
     steps: Sequence[StepKind] = (),
+    gathers: bool = False,
     rank: int = LAST,
 ) -> Callable[[Callable[..., Verdict]], Gate]:
     """Make a gate of a check: a function from a stage's evidence to a verdict.
@@ -90,9 +93,10 @@ def gate(
         stage meets this.
     :param limits: The settings that it checks. Each may have a condition in place of ``requires``.
     :param steps: The steps that run only for this gate, and not when it is deselected.
+    :param gathers: It is asked during a stage, which gathers what its verdict ``wants``.
     :param rank: Its place among a stage's gates, lowest first.
     """
     conditions = limits if isinstance(limits, Mapping) else dict.fromkeys(limits, requires)
     return lambda check: Gate(
-        check.__name__, check, applies, tests, options, requires, conditions, steps, rank
+        check.__name__, check, applies, tests, options, requires, conditions, steps, gathers, rank
     )

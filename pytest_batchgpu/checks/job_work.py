@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 
 from pytest_batchgpu import units
-from pytest_batchgpu.analysis.texts import LABEL_CHARS
+from pytest_batchgpu.analysis.flaws import LABEL_CHARS
+from pytest_batchgpu.analysis.harm import Harm
+from pytest_batchgpu.checks.drops import ACCURACY, FORMAT_VALIDITY, drop_in
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.gates.accuracy import DEFAULT_FLOOR
-from pytest_batchgpu.checks.pairs import FORMAT_VALIDITY, mcnemar_verdict
+from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.shares import is_judged_exactly
-from pytest_batchgpu.checks.table import alpha_of
-from pytest_batchgpu.checks.verdicts import all_of, decide, skipped
+from pytest_batchgpu.checks.verdicts import skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.trials import SavedAnswer, Work
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.stats import wilson
 from pytest_batchgpu.text import one_line
 
 _EXAMPLES = 3
@@ -22,7 +23,8 @@ _WHEN = "from the stage to the job"
 def judge_work(stage: StageEvidence, work: Work) -> Verdict:
     checks = _with_gold if stage.run.has_gold else _without_gold
     nothing = "That the job's own answers are right: none could be scored. Set job.answer_field."
-    verdict = all_of([*checks(stage, work)] or [skipped("Its answers were not scored.", nothing)])
+    parts = [*checks(stage, work)] or [skipped("Its answers were not scored.", nothing)]
+    verdict = Judge.of(stage)(parts)
     if work.field is None and work.answers and stage.run.has_gold:
         verdict.unproven.append(
             "That the job saves the right value: the engine's answers to it were scored, as no"
@@ -34,25 +36,29 @@ def judge_work(stage: StageEvidence, work: Work) -> Verdict:
     return verdict
 
 
-def above_the_floor(work: Work, floor: float, *, exact: bool) -> Verdict:
+def above_the_floor(work: Work, floor: float, *, exact: bool) -> Finding:
     total = len(work.answers)
     right = sum(bool(each.correct) for each in work.answers)
     share = right / total
-    ok = (right / total if exact else wilson(right, total)[1]) >= floor
     whose = f"saved ({one_line(work.field, 60)})" if work.field else "got from the engine"
     side = "which reaches" if share >= floor else "below"
     message = (
         f"Of the answers that the job {whose}, {units.share(share)} are right ({right:,} of"
         f" {total:,}), {side} the floor of {units.share(floor)}."
     )
-    unproven = []
-    if ok and share < floor:
-        unproven.append(f"That the job's answers reach the floor. {message}")
-    wrong = [] if ok else [each for each in work.answers if not each.correct]
-    return decide(ok, "\n".join([message, *_examples(wrong)]), samples=total, unproven=unproven)
+    claim = f"That the job's answers reach the floor. {message}"
+    return Finding(
+        harm=Harm.among(total - right, total),
+        tolerance=1 - floor,
+        summary=message,
+        details=_examples([each for each in work.answers if not each.correct]),
+        is_limit=True,
+        is_past_limit=exact and share < floor,
+        unproven=[claim] if share < floor else [],
+    )
 
 
-def _with_gold(stage: StageEvidence, work: Work) -> Iterator[Verdict]:
+def _with_gold(stage: StageEvidence, work: Work) -> Iterator[Part]:
     if not work.answers:
         return
     main = stage.main
@@ -62,19 +68,18 @@ def _with_gold(stage: StageEvidence, work: Work) -> Iterator[Verdict]:
     floor = usual if limits.min_accuracy is None else limits.min_accuracy
     yield above_the_floor(work, floor, exact=exact)
     before = {outcome.id: bool(outcome.correct) for outcome in main.answered}
-    if flags := [(before[a.id], bool(a.correct)) for a in work.answers if a.id in before]:
-        yield mcnemar_verdict(flags, alpha_of(stage.run), measure="Accuracy", when=_WHEN)
+    if flags := [(a.id, before[a.id], bool(a.correct)) for a in work.answers if a.id in before]:
+        yield drop_in(flags, measure=ACCURACY, when=_WHEN)
 
 
-def _without_gold(stage: StageEvidence, work: Work) -> Iterator[Verdict]:
+def _without_gold(stage: StageEvidence, work: Work) -> Iterator[Part]:
     """Compare the replies' format with the stage's, and any labels with its labels."""
     before = {each.id: each for each in stage.main.answered}
-    alpha = alpha_of(stage.run) / 2
     replies = [reply for reply in work.replies if reply.id in before]
     if not replies:
         return
-    flags = [(before[reply.id].good, reply.readable) for reply in replies]
-    yield mcnemar_verdict(flags, alpha, measure=FORMAT_VALIDITY, when=_WHEN)
+    flags = [(reply.id, before[reply.id].good, reply.readable) for reply in replies]
+    yield drop_in(flags, measure=FORMAT_VALIDITY, when=_WHEN)
     labels = {id_: each.ending for id_, each in before.items() if each.output_chars <= LABEL_CHARS}
     are_labels = len(labels) > len(before) / 2 and len({*labels.values()}) <= len(labels) / 3
     if are_labels and stage.run.fingerprint.is_greedy:
@@ -86,9 +91,9 @@ def _without_gold(stage: StageEvidence, work: Work) -> Iterator[Verdict]:
             if not any(_is_like(labels[reply.id], t) for t in (reply.text, saved.get(reply.id, "")))
         ]
         same = len(paired) - len(others)
-        ok = not paired or wilson(same, len(paired), 1 - alpha)[1] >= 1 / 2
         message = f"{same:,} of the job's {len(paired):,} answers have the stage's label."
-        yield decide(ok, "\n".join([message, *_examples([] if ok else others)]))
+        harm = Harm.among(len(others), len(paired))
+        yield Finding(harm=harm, tolerance=1 / 2, summary=message, details=_examples(others))
 
 
 def _is_like(label: str, text: str) -> bool:

@@ -1,36 +1,43 @@
 """Compares the length of answers with that of their controls."""
 
-import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeGuard
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.harm import Harm
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.pairs import Pair, pair_up, pairing
-from pytest_batchgpu.checks.stretches import bad_stretch
+from pytest_batchgpu.checks.stretches import in_stretches
 from pytest_batchgpu.checks.verdicts import decide
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
-from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.stats import sign_flip_bound
 
-_NOISE = 3
-"""Standard errors of the paired differences that one or two stray answers could explain."""
 _SAME_RECORDS = "the same records at their smallest batch size"
 Pairing = Callable[[Outcome], Pair | None]
 
 
-def as_long_as_before(stage: StageEvidence, step: Step, alpha: float) -> Iterator[Verdict]:
-    """Yield the verdicts on ``max_length_change``, for the whole step and a soak's stretches."""
+def as_long_as_before(stage: StageEvidence, step: Step) -> Iterator[Part]:
+    """Apply ``max_length_change`` to the whole step, and to a soak's stretches."""
     band = stage.limits.max_length_change
-    if pairs := list(filter(_both_answered, pair_up(stage, step))):
+    if pairs := [pair for pair in pair_up(stage, step) if pair.is_answered]:
         # Answers that were chosen for being long are expected to come back nearer the usual length.
         usual = _mean_length(stage.main.answered) if step.kind.hard_records else None
-        yield _same_length(pairs, band, usual=usual)
+        yield _change_of_length(pairs, band, _SAME_RECORDS, usual=usual)
     if step.kind.repeats_records:
         pair = pairing(stage, step)
-        yield from _in_stretches(step, pair, band, alpha / 2, _SAME_RECORDS)
-        yield from _in_stretches(step, _halves(step, pair), band, alpha / 2, "earlier records")
+        yield from _in_stretches(step, pair, band, _SAME_RECORDS)
+        yield from _in_stretches(step, _halves(step, pair), band, "earlier records")
+
+
+def _in_stretches(step: Step, pair: Pairing, band: float, controls: str) -> Iterator[Finding]:
+    def answered(outcome: Outcome) -> Pair | None:
+        return found if (found := pair(outcome)) and found.is_answered else None
+
+    def find(pairs: list[Pair], when: str) -> Finding | None:
+        change = _change_of_length(pairs, band, controls, when=f" {when}")
+        return change if isinstance(change, Finding) else None
+
+    return in_stretches(step, answered, find)
 
 
 def _halves(step: Step, pair: Pairing) -> Pairing:
@@ -45,53 +52,31 @@ def _halves(step: Step, pair: Pairing) -> Pairing:
     return lambda outcome: pairs.get(outcome.id)
 
 
-def _both_answered(pair: Pair | None) -> TypeGuard[Pair]:
-    return pair is not None and not (pair.before.error or pair.after.error)
-
-
 def _mean_length(outcomes: Iterable[Outcome]) -> float:
     return statistics.fmean([outcome.output_chars for outcome in outcomes] or [0])
 
 
-def _same_length(
-    pairs: list[Pair],
-    band: float,
-    *,
-    usual: float | None = None,
-    when: str = "",
-    controls: str = _SAME_RECORDS,
-) -> Verdict:
+def _change_of_length(
+    pairs: Sequence[Pair], band: float, controls: str, *, when: str = "", usual: float | None = None
+) -> Part:
     before = _mean_length(pair.before for pair in pairs)
-    differences = [pair.after.output_chars - pair.before.output_chars for pair in pairs]
-    shift = statistics.fmean(differences)
-    spread = math.sqrt(statistics.fmean((each - shift) ** 2 for each in differences))
-    shortest = min(before, usual or before) * (1 - band)
-    in_band = shortest <= before + shift <= before * (1 + band)
-    ok = in_band or abs(shift) <= _NOISE * spread / math.sqrt(len(pairs))
-    message = (
-        f"Mean output length is {before + shift:,.0f} characters{when}, and was {before:,.0f} for"
-        f" {controls}: {shift / max(before, 1):+.1%},"
-        f" {'within' if in_band else 'outside'} gates.max_length_change = {units.share(band)}"
-        f"{', but within noise' if ok and not in_band else ''}."
+    after = _mean_length(pair.after for pair in pairs)
+    change = (after - before) / max(before, 1)
+    in_band = min(before, usual or before) * (1 - band) <= after <= before * (1 + band)
+    summary = (
+        f"Mean output length is {after:,.0f} characters{when}, and was {before:,.0f} for"
+        f" {controls}: {change:+.1%},"
+        f" {'within' if in_band else 'outside'} gates.max_length_change = {units.share(band)}."
     )
-    return decide(ok, message, observed=abs(shift) / max(before, 1), limit=band, samples=len(pairs))
+    if in_band:
+        return decide(True, summary, observed=abs(change), limit=band, samples=len(pairs))
 
+    def shift(pair: Pair) -> float:
+        """As a share of the longer text, so that one runaway answer cannot decide the mean."""
+        old, new = pair.before.output_chars, pair.after.output_chars
+        return (new - old if change > 0 else old - new) / max(old, new, 1)
 
-def _in_stretches(
-    step: Step, pair: Pairing, band: float, alpha: float, controls: str
-) -> Iterator[Verdict]:
-    def lengths(outcome: Outcome) -> tuple[int, int]:
-        found = pair(outcome)
-        return (
-            (found.before.output_chars, outcome.output_chars) if _both_answered(found) else (0, 0)
-        )
-
-    def p_value(stretch: list[tuple[int, int]]) -> float:
-        before, after = map(sum, zip(*stretch, strict=True))
-        if abs(after - before) <= band * before:
-            return 1.0
-        return sign_flip_bound([after - before for before, after in stretch])
-
-    if stretch := bad_stretch(step, alpha, lengths, p_value):
-        pairs = list(filter(_both_answered, map(pair, stretch.outcomes)))
-        yield _same_length(pairs, band, when=f" {stretch.when}", controls=controls)
+    harm = Harm.paired((pair.after.record_id, shift(pair)) for pair in pairs)
+    return Finding(
+        harm=harm, summary=summary, looks=2, wants="pairs", observed=abs(change), limit=band
+    )

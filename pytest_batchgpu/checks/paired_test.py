@@ -1,10 +1,12 @@
 """The paired test of ``accuracy_drop``, on a property that a user's gate defines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from pytest_batchgpu.checks.pairs import change_in, mcnemar_verdict, pair_up
-from pytest_batchgpu.checks.table import alpha_of
-from pytest_batchgpu.checks.verdicts import each_step, failed, skipped
+from pytest_batchgpu.checks.drops import drop_in
+from pytest_batchgpu.checks.findings import Part
+from pytest_batchgpu.checks.judge import judge_steps
+from pytest_batchgpu.checks.pairs import change_in, pair_up
+from pytest_batchgpu.checks.verdicts import failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step, Transcript
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -27,25 +29,23 @@ def no_drop(stage: StageEvidence, is_good: Callable[[Transcript], bool], *, what
             "no_drop is a statistical test, so it needs a share of the false-alarm budget."
             " Pass tests=1 to this gate's gpu_gate marker or @gate."
         )
-    pairs = {step.name: pair_up(stage, step) for step in stage.steps}
-    alpha = alpha_of(stage.run) / max(1, sum(map(bool, pairs.values())))
 
-    def judge(step: Step) -> Verdict:
-        if not (found := pairs[step.name]):
-            return skipped("None of these records has run at a smaller batch size.")
-        texts = stage.transcripts(
-            outcome for pair in found for outcome in (pair.before, pair.after)
-        )
+    def rules(step: Step) -> Iterator[Part]:
+        if not (pairs := pair_up(stage, step)):
+            yield skipped("None of these records has run at a smaller batch size.")
+            return
+        texts = stage.transcripts(each for pair in pairs for each in (pair.before, pair.after))
         good = [text.error is None and bool(is_good(text)) for text in texts]
-        flags = list(zip(good[::2], good[1::2], strict=True))
-        if not any(before for before, _ in flags):
-            return skipped(f"{what} was 0% at the smallest batch size, so it could not fall.")
-        lost = [pair.after for pair, (was, now) in zip(found, flags, strict=True) if was > now]
+        ids = [pair.after.record_id for pair in pairs]
+        flags = list(zip(ids, good[::2], good[1::2], strict=True))
+        if not any(good[::2]):
+            yield skipped(f"{what} was 0% at the smallest batch size, so it could not fall.")
+            return
+        lost = [pair.after for pair, (_, was, now) in zip(pairs, flags, strict=True) if was > now]
         examples = [
             f"  id {one_line(each.id, 60)}: {one_line(each.error or '...' + each.ending)}"
             for each in lost[:_EXAMPLES]
         ]
-        when = change_in(step, found)
-        return mcnemar_verdict(flags, alpha, measure=what, when=when, examples=examples)
+        yield drop_in(flags, measure=what, when=change_in(step, pairs), examples=examples)
 
-    return each_step(stage, judge)
+    return judge_steps(stage, rules)

@@ -1,25 +1,14 @@
 """Pairs each answer with its control, the same record's earlier answer, and compares the two."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_batchgpu import units
-from pytest_batchgpu.checks.verdicts import decide
-from pytest_batchgpu.evidence.answers import Answers
+from pytest_batchgpu.evidence.answers import Answers, TextPair
 from pytest_batchgpu.evidence.margins import SAMPLE, sample_key
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
-from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.plan.conditions import StageAhead
-from pytest_batchgpu.plan.steps import LONG_CONTROL
-from pytest_batchgpu.stats import detectable_drop, mcnemar
+from pytest_batchgpu.plan.steps import LONG_CONTROL, MORE
 from pytest_batchgpu.text import one_line
-
-FORMAT_VALIDITY = "Format validity"
-_EXAMPLES = 5
-_DOUBTFUL = 0.02
-"""A drop that passes with a p-value under this is listed as not proven."""
 
 
 class Pair(NamedTuple):
@@ -29,30 +18,32 @@ class Pair(NamedTuple):
     batch_size: int
     """The one that ``before`` ran at."""
 
+    @property
+    def is_answered(self) -> bool:
+        return not (self.before.error or self.after.error)
+
 
 def pair_up(stage: StageEvidence, step: Step) -> list[Pair]:
-    """Pair each of a step's records with its control, if it has one. Each record comes once."""
-    return list(filter(None, map(pairing(stage, step), step.latest)))
+    """Pair each of a step's answers with its control, if it has one.
+
+    Of a soak, only each record's last answer is paired.
+    """
+    outcomes = step.latest if step.kind.repeats_records else step.outcomes
+    return list(filter(None, map(pairing(stage, step), {o.id: o for o in outcomes}.values())))
 
 
 def pairing(stage: StageEvidence, step: Step) -> Callable[[Outcome], Pair | None]:
     """Return a function that pairs an outcome of ``step`` with its control.
 
-    The control is the record's first answer in the ramp, at the smallest batch size that it ran at.
-    For a step of the ramp, that size has to be smaller than the step's. In a soak, a record that
-    the ramp lacks has its own first lap as the control. A padded prompt's is the same padded
-    prompt on a quiet engine, because padding makes even a healthy model's answers worse.
+    The control is the record's first answer in ``control_steps``. A record that was gathered again
+    has its control's answer of the same lap, if there is one. In a soak, a record that the ramp
+    lacks has its own first lap as the control. A padded prompt's is the same padded prompt on a
+    quiet engine, because padding makes even a healthy model's answers worse.
     """
-    earlier = list(itertools.takewhile(lambda each: each is not step, stage.ramp_so_far))
-    if step.kind.in_ramp:
-        earlier = [each for each in earlier if each.batch_size < step.batch_size]
-    earlier.sort(key=lambda each: each.batch_size)
-    if step.kind.repeats_records:
-        earlier.append(step)
     controls: dict[str, tuple[Outcome, int]] = {}
-    for source in earlier:
+    for source in control_steps(stage, step) + [step] * step.kind.repeats_records:
         for outcome in source.outcomes:
-            if not outcome.lap:
+            if source.kind.is_gathered or not outcome.lap:
                 controls.setdefault(outcome.id, (outcome, source.batch_size))
 
     quiet = {
@@ -64,24 +55,68 @@ def pairing(stage: StageEvidence, step: Step) -> Callable[[Outcome], Pair | None
 
     def pair(outcome: Outcome) -> Pair | None:
         among = quiet if outcome.padded else controls
-        control, batch_size = among.get(outcome.record_id, (outcome, 0))
+        key = outcome.id if outcome.step == MORE.name and outcome.id in among else outcome.record_id
+        control, batch_size = among.get(key, (outcome, 0))
         return None if control is outcome else Pair(control, outcome, batch_size)
 
     return pair
 
 
+def control_steps(stage: StageEvidence, step: Step) -> list[Step]:
+    """Return the steps so far of the ramp, and those gathered, from the smallest batch size up.
+
+    For a step that is one of them, only those at a smaller batch size count.
+    """
+    steps = [
+        each
+        for saved in stage.run.stages
+        for each in saved.steps
+        if saved.number <= stage.number and each.finished and _is_of_the_ramp(each)
+    ]
+    if _is_of_the_ramp(step):
+        later = stage.ramp_so_far[_place_of(step, stage.ramp_so_far) :]
+        smaller = (each for each in steps if each.batch_size < step.batch_size)
+        steps = [each for each in smaller if not any(each is other for other in later)]
+    return sorted(steps, key=lambda each: each.batch_size)
+
+
+def _is_of_the_ramp(step: Step) -> bool:
+    return step.kind.in_ramp or step.kind.is_gathered
+
+
+def _place_of(step: Step, steps: Sequence[Step]) -> int:
+    return next((place for place, each in enumerate(steps) if each is step), len(steps))
+
+
+def has_pairs(stage: StageEvidence) -> bool:
+    """Whether any step that the gate will judge has controls."""
+    return stage.ahead.has_a_larger_batch or not all(kind.in_ramp for kind in stage.planned_kinds)
+
+
+def noise_in(stage: StageEvidence, step: Step) -> list[TextPair]:
+    """Return two answers to each record that the step's controls answered twice."""
+    first: dict[str, Outcome] = {}
+    second: dict[str, Outcome] = {}
+    for outcome in (each for source in control_steps(stage, step) for each in source.answered):
+        if first.setdefault(outcome.record_id, outcome) is not outcome:
+            second.setdefault(outcome.record_id, outcome)
+    return Answers.of(stage, second.values()).beside(Answers.of(stage, first.values()))
+
+
 def sampled_pairs(stage: StageEvidence, step: Step) -> list[Pair]:
     """Return a sample of the records' last answers, with their controls, where both were answered.
 
-    Numbers can be compared only for the very same prompt, without a lap's tag.
+    Numbers can be compared only for the very same prompt, without a lap's tag. A record that was
+    gathered again keeps its first answer, so that a repeat cannot cover up a bad one.
     """
-    in_order = sorted(step.outcomes, key=lambda outcome: outcome.lap or 0)
+    last = 1 if step.kind.repeats_records else -1
+    in_order = sorted(step.outcomes, key=lambda outcome: last * (outcome.lap or 0))
     latest = {
         pair.after.record_id: pair
         for pair in map(pairing(stage, step), in_order)
         if pair and not (pair.after.numbers and pair.before.prompt_chars != pair.after.prompt_chars)
     }
-    pairs = [pair for pair in latest.values() if not (pair.before.error or pair.after.error)]
+    pairs = [pair for pair in latest.values() if pair.is_answered]
     return sorted(pairs, key=lambda pair: sample_key(pair.after.record_id))[:SAMPLE]
 
 
@@ -91,104 +126,12 @@ def answers_in(stage: StageEvidence, pairs: Sequence[Pair]) -> tuple[Answers, An
     return controls, Answers.of(stage, (pair.after for pair in pairs))
 
 
-def paired_ramp_steps(stage: StageAhead) -> int:
-    """Count the stage's ramp steps that have records which run earlier at a smaller batch size."""
-    earlier = [step for each in stage.stages[: stage.number - 1] for step in each.steps]
-    return sum(
-        any(
-            old.batch_size < new.batch_size and old.first < new.last and new.first < old.last
-            for old in (*earlier, *stage.plan.steps[:place])
-        )
-        for place, new in enumerate(stage.plan.steps)
-    )
-
-
-def paired_tests(stage: StageEvidence) -> int:
-    """Count the steps of the stage that the gate will pair."""
-    others = sum(not kind.in_ramp for kind in stage.planned_kinds)
-    return paired_ramp_steps(stage.ahead) + others
-
-
-def mcnemar_verdict(
-    flags: Sequence[tuple[bool, bool]],
-    alpha: float,
-    *,
-    measure: str,
-    when: str,
-    examples: Iterable[str] = (),
-) -> Verdict:
-    """Apply the exact one-sided McNemar test to (good before, good after) flags.
-
-    It claims no sensitivity for the format alone, which a ruined answer can still have.
-    """
-    total = len(flags)
-    lost = sum(before and not after for before, after in flags)
-    gained = sum(after and not before for before, after in flags)
-    before = sum(good for good, _ in flags) / total
-    drop = (lost - gained) / total
-    p = mcnemar(lost, gained)
-    ok = p > alpha
-    smallest = detectable_drop(total, gained, alpha)
-    about_format = measure == FORMAT_VALIDITY
-    visible = smallest is not None and smallest <= before and not about_format
-    wrong, right = ("invalid", "valid") if about_format else ("wrong", "right")
-    reach = (
-        "It says nothing of their content."
-        if about_format
-        else "So few records could not have shown a drop."
-    )
-    if smallest and visible:
-        reach = f"This test could have seen a drop of {smallest * 100:.1f} points or more."
-    change = f"from {units.share(before)} to {units.share(before - drop)}"
-    lines = [
-        f"{measure} {'went' if ok else 'fell'} {change} {when},"
-        f" on the same {units.count(total, 'record')}.",
-        f"{lost:,} became {wrong} and {gained:,} became {right}; harmless noise does that with"
-        f" p {'< 0.0001' if p < 0.0001 else f'= {p:.2g}'} (the gate fails at {alpha:.2g})."
-        f" {reach}",
-    ]
-    if not ok:
-        lines += examples
-    doubt = (
-        f"That nothing was lost {when}. {measure} went {change}. Noise seldom does"
-        " that, but the gate needs more evidence to fail. Run more records."
-    )
-    return decide(
-        ok,
-        "\n".join(lines),
-        observed=drop,
-        limit=smallest if visible else None,
-        samples=total,
-        unproven=[doubt] if ok and p <= _DOUBTFUL else [],
-    )
-
-
-def no_drop_between(pairs: Sequence[Pair], alpha: float, when: str) -> Verdict:
-    """Fail if more answers became wrong than noise explains. ``when`` says what changed."""
-    lost = [pair.after for pair in pairs if pair.before.good and not pair.after.good]
-    examples = [describe(outcome) for outcome in lost[:_EXAMPLES]]
-    if len(lost) > _EXAMPLES:
-        examples.append(f"  and {len(lost) - _EXAMPLES:,} more. records.jsonl has every text.")
-    return mcnemar_verdict(
-        [(pair.before.good, pair.after.good) for pair in pairs],
-        alpha,
-        measure=measure_of(pairs[0].after.correct is not None),
-        when=when,
-        examples=examples,
-    )
-
-
 def change_in(step: Step, pairs: Sequence[Pair]) -> str:
     """Say what changed between the controls and the step."""
-    if not step.kind.in_ramp:
+    if not _is_of_the_ramp(step):
         return "since their first answers"
     sizes = " or ".join(map(str, sorted({pair.batch_size for pair in pairs})))
     return f"when the batch size went from {sizes} to {step.batch_size}"
-
-
-def measure_of(has_gold: bool) -> str:
-    """Name the share of outcomes that are ``good``."""
-    return "Accuracy" if has_gold else FORMAT_VALIDITY
 
 
 def describe(outcome: Outcome) -> str:

@@ -1,25 +1,23 @@
-"""Judges a share of a step's answers, such as the right ones, against a limit."""
+"""Measures a share of a step's answers, such as the right ones, against a limit."""
 
-import heapq
 import math
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.harm import Harm
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.pairs import describe
-from pytest_batchgpu.checks.stretches import bad_stretch
+from pytest_batchgpu.checks.stretches import in_stretches
 from pytest_batchgpu.checks.verdicts import decide
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
-from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.routes.thoughts import MORE_ROOM_TO_THINK
-from pytest_batchgpu.stats import at_least, wilson
+from pytest_batchgpu.stats import wilson
 
 ENOUGH_RECORDS = 500
 """From this many on, the measured share itself has to meet its limit."""
 _EXAMPLES = 3
-_NEIGHBOURS = 10
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,22 @@ class ShareLimit:
     fix: str = ""
     in_bursts: bool = False
     """Records that run together tend to share it, so in a stretch a whole batch counts as one."""
+    describe: Callable[[Outcome], str] = describe
 
     @property
-    def wrong_side(self) -> str:
-        return "below" if self.is_floor else "above"
+    def tolerance(self) -> float:
+        return 1 - self.limit if self.is_floor else self.limit
 
-    def meets(self, share: float, allowance: float = 0.0) -> bool:
-        return share >= self.limit - allowance if self.is_floor else share <= self.limit + allowance
+    def meets(self, share: float) -> bool:
+        return share >= self.limit if self.is_floor else share <= self.limit
 
-    def examples(self, outcomes: list[Outcome]) -> list[str]:
+    def side_of(self, share: float) -> str:
+        kept, broken = ("which reaches", "below") if self.is_floor else ("within", "above")
+        return f"{kept if self.meets(share) else broken} {self.limit_name}"
+
+    def details(self, outcomes: list[Outcome]) -> list[str]:
         offenders = [each for each in outcomes if self.counts(each) is (not self.is_floor)]
-        return list(map(describe, offenders[:_EXAMPLES]))
+        return [*filter(None, [self.fix]), *map(self.describe, offenders[:_EXAMPLES])]
 
 
 def thinking_advice(step: Step) -> str:
@@ -56,90 +59,74 @@ def thinking_advice(step: Step) -> str:
 
 def is_judged_exactly(stage: StageEvidence, step: Step) -> bool:
     """Whether the step has enough records, or as many as any stage from this one on will have."""
-    most = max(later.records for later in stage.run.plan[stage.number - 1 :])
-    records = len(step.latest) if step.kind.repeats_records else len(step.ids)
-    return step.kind.judged_exactly and records >= min(ENOUGH_RECORDS, most)
+    most = max(later.records for later in stage.run.plan[stage.number - 1 : stage.run.through])
+    return step.kind.judged_exactly and step.records >= min(ENOUGH_RECORDS, most)
 
 
 def share_within(
     stage: StageEvidence, step: Step, rule: ShareLimit, count: int, total: int
-) -> Verdict:
-    """Judge the share ``count`` of ``total``.
+) -> Part:
+    """Measure the share ``count`` of ``total``. A limit holds only for a random sample."""
+    found = share_finding(stage, step, rule, count, total)
+    if not step.kind.hard_records:
+        return found
+    claims = [f"{claim} Its records are hard ones." for claim in found.unproven]
+    return decide(True, found.summary, unproven=claims)
 
-    Unless the step is judged exactly, it fails only if its whole 95% interval misses the limit.
-    """
+
+def share_finding(
+    stage: StageEvidence, step: Step, rule: ShareLimit, count: int, total: int
+) -> Finding:
     share = count / total
     low, high = interval(step, count, total)
-    best = high if rule.is_floor else low
-    allowance = _allowance(stage.main, step, rule) if step.kind.hard_records else 0.0
-    ok = rule.meets(share, allowance) or (
-        not is_judged_exactly(stage, step) and rule.meets(best, allowance)
-    )
-    right_side = "which reaches" if rule.is_floor else "within"
-    side = right_side if rule.meets(share) else rule.wrong_side
     summary = (
         f"{rule.what} is {units.share(share)} ({count:,} of {total:,}; 95% interval"
-        f" {units.share(low)} to {units.share(high)}), {side} {rule.limit_name}."
+        f" {units.share(low)} to {units.share(high)}), {rule.side_of(share)}."
     )
-    if allowance and not rule.meets(share):
-        summary += f" Its records are hard ones, which accounts for {allowance * 100:.1f} points."
-    lines = [summary]
-    unproven = []
-    if not ok:
-        lines = [f"{summary} {rule.fix}".strip(), *rule.examples(step.outcomes)]
-    elif not rule.meets(share):
-        lines.append("This is not yet proof either way.")
-        if stage.is_last or not step.kind.in_ramp:  # A later stage settles the ramp's.
-            unproven.append(f"That stage {stage.number}'s {step.label} meets its limit. {summary}")
-    return decide(
-        ok, "\n".join(lines), observed=share, limit=rule.limit, samples=total, unproven=unproven
+    is_exact = is_judged_exactly(stage, step)
+    can_wait = step.kind.in_ramp and not stage.is_last
+    claim = f"That stage {stage.number}'s {step.label} meets its limit. {summary}"
+    unproven = [] if rule.meets(share) or is_exact or can_wait else [claim]
+    return Finding(
+        harm=Harm.among(total - count if rule.is_floor else count, total, step.records),
+        summary=summary,
+        details=rule.details(step.outcomes),
+        tolerance=rule.tolerance,
+        is_limit=True,
+        is_past_limit=is_exact and not rule.meets(share),
+        wants="answers",
+        observed=share,
+        limit=rule.limit,
+        unproven=unproven,
     )
 
 
 def interval(step: Step, count: int, total: int, confidence: float = 0.95) -> tuple[float, float]:
     """Return a share's Wilson interval. A record that came round again counts once."""
-    records = min(total, len(step.latest)) if step.kind.repeats_records else total
+    records = min(total, step.records)
     return wilson(count / total * records, records, confidence)
 
 
-def share_in_stretches(step: Step, rule: ShareLimit, alpha: float) -> Iterator[Verdict]:
-    """Yield a failure if some stretch of a soak misses the limit, by an exact binomial test."""
-    allowed = 1 - rule.limit if rule.is_floor else rule.limit
+def share_in_stretches(step: Step, rule: ShareLimit) -> Iterator[Finding]:
     unit = step.batch_size if rule.in_bursts else 1
 
-    def p_value(flags: list[bool | None]) -> float:
-        bad = flags.count(not rule.is_floor)
-        total = len(flags) - flags.count(None)
-        return at_least(bad // unit, math.ceil(total / unit), allowed)
-
-    if stretch := bad_stretch(step, alpha, rule.counts, p_value):
-        flags = [flag for flag in map(rule.counts, stretch.outcomes) if flag is not None]
-        share = statistics.fmean(flags)
-        summary = (
-            f"{rule.what} is {units.share(share)} ({sum(flags):,} of {len(flags):,})"
-            f" {stretch.when}, {rule.wrong_side} {rule.limit_name}."
+    def find(flags: list[tuple[Outcome, bool]], when: str) -> Finding | None:
+        count = sum(flag for _, flag in flags)
+        share = count / len(flags)
+        if rule.meets(share):
+            return None
+        bad = len(flags) - count if rule.is_floor else count
+        return Finding(
+            harm=Harm.among(bad // unit, math.ceil(len(flags) / unit)),
+            summary=(
+                f"{rule.what} is {units.share(share)} ({count:,} of {len(flags):,}) {when},"
+                f" {rule.side_of(share)}."
+            ),
+            details=rule.details([outcome for outcome, _ in flags]) if when else (),
+            tolerance=rule.tolerance,
+            is_limit=True,
+            observed=share,
+            limit=rule.limit,
         )
-        message = "\n".join([summary, *rule.examples(stretch.outcomes)])
-        yield decide(False, message, observed=share, limit=rule.limit, samples=len(flags))
 
-
-def _allowance(main: Step, step: Step, rule: ShareLimit) -> float:
-    """Return how much worse the main step's share was on this step's records than on all.
-
-    For a record that the main step lacks, those with the nearest prompt lengths stand in.
-    """
-    known = {o.id: (o.prompt_chars, f) for o in main.outcomes if (f := rule.counts(o)) is not None}
-
-    def in_main(outcome: Outcome) -> float:
-        if outcome.id in known:
-            return known[outcome.id][1]
-        nearest = heapq.nsmallest(
-            _NEIGHBOURS, known.values(), key=lambda each: abs(each[0] - outcome.prompt_chars)
-        )
-        return statistics.fmean(flag for _, flag in nearest)
-
-    judged = [outcome for outcome in step.outcomes if rule.counts(outcome) is not None]
-    if not (known and judged):
-        return 0.0
-    bias = statistics.fmean(map(in_main, judged)) - statistics.fmean(f for _, f in known.values())
-    return max(0.0, -bias if rule.is_floor else bias)
+    return in_stretches(step, lambda o: None if (f := rule.counts(o)) is None else (o, f), find)

@@ -1,11 +1,11 @@
 """Looks for a stretch of a soak in which the engine was too slow."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pytest_batchgpu import units
+from pytest_batchgpu.checks.findings import Finding
 from pytest_batchgpu.checks.shares import ShareLimit, share_in_stretches
 from pytest_batchgpu.checks.verdicts import within
 from pytest_batchgpu.evidence.steps import Outcome, Step
@@ -23,8 +23,8 @@ class TimeLimit(NamedTuple):
     setting: str
 
 
-def too_slow(step: Step, rule: TimeLimit, alpha: float) -> Iterator[Verdict]:
-    """Yield a failure if a stretch has more records over the limit than its percentile allows.
+def too_slow(step: Step, rule: TimeLimit) -> Iterator[Finding]:
+    """Look for a stretch with more records over the limit than its percentile allows.
 
     Records that run together have correlated latencies, so it takes several slow batches. Only at
     twice the limit do records count one by one.
@@ -33,7 +33,7 @@ def too_slow(step: Step, rule: TimeLimit, alpha: float) -> Iterator[Verdict]:
     first_batch = set(step.ids[: step.batch_size])
     allowed = 1 - rule.percent / 100
 
-    def over(limit_s: float, *, in_bursts: bool) -> Iterator[Verdict]:
+    def over(limit_s: float, *, in_bursts: bool) -> Iterator[Finding]:
         def is_slow(outcome: Outcome) -> bool | None:
             if outcome.error or outcome.id in first_batch:  # The errors gate judges failures.
                 return None
@@ -42,12 +42,10 @@ def too_slow(step: Step, rule: TimeLimit, alpha: float) -> Iterator[Verdict]:
         what = f"The share of records over {units.duration(limit_s)}"
         name = f"the {allowed:.0%} that {rule.setting} allows"
         share = ShareLimit(what, is_slow, allowed, name, in_bursts=in_bursts)
-        return share_in_stretches(step, share, alpha / 2)
+        return share_in_stretches(step, share)
 
-    found = itertools.chain(
-        over(rule.limit_s, in_bursts=True), over(_FAR_OVER * rule.limit_s, in_bursts=False)
-    )
-    return itertools.islice(found, 1)
+    yield from over(rule.limit_s, in_bursts=True)
+    yield from over(_FAR_OVER * rule.limit_s, in_bursts=False)
 
 
 def too_few_a_second(step: Step, least: float) -> Iterator[Verdict]:

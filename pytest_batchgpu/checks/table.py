@@ -11,11 +11,9 @@ from pytest_batchgpu.checks import gates
 from pytest_batchgpu.checks.definition import LAST, Gate
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.run import Run
-from pytest_batchgpu.evidence.stage import StageEvidence, planned_stages
+from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages, planned_stages
 from pytest_batchgpu.plan.conditions import Condition
-from pytest_batchgpu.settings.schema import Limits, Settings
-
-_BASELINES_SHARE = 0.5
+from pytest_batchgpu.settings.schema import Settings
 
 
 @functools.cache
@@ -54,25 +52,14 @@ def rank_of(name: str) -> int:
     return built_in_gates()[name].rank if name in built_in_gates() else LAST
 
 
-def alpha_of(run: Run) -> float:
-    """Return the level of one statistical test: the false-alarm budget, split evenly over all.
-
-    The whole plan counts, so a stage's verdict does not depend on where the run was to stop. A
-    baseline takes half of the budget first.
-    """
-    budget = run.settings.limits.false_alarm_rate * (1 - _BASELINES_SHARE if run.baseline else 1)
-    tests = sum(tests_of(gate, run) for gate in built_in_gates().values())
-    return budget / max(1, tests + sum(run.outside_tests.values()))
-
-
-def alpha_since_a_baseline(limits: Limits, through: int) -> float:
-    """Return the level of one stage's test of accuracy, in a run and in ``batchgpu compare``."""
-    return limits.false_alarm_rate * _BASELINES_SHARE / through
+def tests_in(run: Run) -> int:
+    """Count the shares of the false-alarm budget that the run's gates claim."""
+    built_in = sum(tests_of(gate, run) for gate in built_in_gates().values())
+    return built_in + sum(run.outside_tests.values())
 
 
 def tests_of(gate: Gate, run: Run) -> int:
-    """Count a gate's statistical tests over the whole plan."""
-    return sum(gate.tests_at(stage) for stage in planned_stages(run) if gate.judges(stage))
+    return sum(gate.tests_at(stage) for stage in asked_stages(run) if gate.judges(stage))
 
 
 def unchecked_limits(run: Run, stages: Sequence[StageEvidence]) -> Iterator[tuple[str, Condition]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 
 from msgspec import structs
 
@@ -12,6 +13,7 @@ from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.steps import MAIN
 
 Show = Callable[[float | None], str]
+_WORST_FIRST = ("fail", "inconclusive", "pass", "skip")
 
 
 def decide(
@@ -94,17 +96,21 @@ def _compare(
 
 
 def all_of(verdicts: Iterable[Verdict]) -> Verdict:
-    """Combine verdicts into one, which fails if any of them does.
+    """Combine verdicts into the worst of them: a failure, then an inconclusive one, then a pass.
 
-    Its message joins the failures, or else all the messages. Its figures are the first one's.
+    Its message joins the failures, or else all the messages. Its figures are the first worst one's.
     """
     parts = list(verdicts) or [failed("No evidence: there was nothing to judge.")]
-    failures = [part for part in parts if part.failed]
-    first = next(iter(failures or [part for part in parts if part.verdict == "pass"] or parts))
+    worst_first = sorted(parts, key=lambda part: _WORST_FIRST.index(part.verdict))
+    shown = [part for part in worst_first if part.failed] or parts
+    bounds = sorted((bound for part in parts for bound in part.bounds.items()), key=itemgetter(1))
     return structs.replace(
-        first,
-        message="\n".join(part.message for part in failures or parts),
+        worst_first[0],
+        message="\n".join(part.message for part in shown if part.message),
         unproven=list(dict.fromkeys(claim for part in parts for claim in part.unproven)),
+        bounds=dict(bounds),
+        changes=[change for part in parts for change in part.changes],
+        wants=list(dict.fromkeys(want for part in parts for want in part.wants)),
     )
 
 
@@ -115,13 +121,17 @@ def each_step(stage: StageEvidence, check: Callable[[Step], Verdict]) -> Verdict
     The main step's verdict leads. Another step's is added if it fails, or if it passes where the
     main step had nothing to judge.
     """
-    verdicts = [(step, check(step)) for step in stage.steps]
-    [main] = [verdict for step, verdict in verdicts if step.kind is MAIN]
+    return across_steps(stage.steps, list(map(check, stage.steps)))
+
+
+def across_steps(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> Verdict:
+    judged = list(zip(steps, verdicts, strict=True))
+    [main] = [verdict for step, verdict in judged if step.kind is MAIN]
     others = [
         structs.replace(verdict, message=f"In the {step.label}: {verdict.message}")
-        for step, verdict in verdicts
+        for step, verdict in judged
         if step.kind is not MAIN
         and (verdict.failed or (verdict.verdict == "pass" and main.verdict == "skip"))
     ]
-    claims = (claim for _, verdict in verdicts for claim in verdict.unproven)
+    claims = (claim for verdict in verdicts for claim in verdict.unproven)
     return structs.replace(all_of([main, *others]), unproven=list(dict.fromkeys(claims)))

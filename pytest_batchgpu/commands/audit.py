@@ -1,11 +1,14 @@
 """batchgpu audit"""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.census import shares_line
 from pytest_batchgpu.audit.reconcile import audit
+from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.text import abbreviate
 
 
@@ -16,15 +19,12 @@ def main(
     errors: Path | None,
     id_field: str | None,
     answer_field: str | None,
+    config: Path | None,
+    assignments: Sequence[str],
     as_json: bool,
 ) -> int:
-    found = audit(
-        source,
-        output,
-        errors,
-        id_field,
-        answer_field,
-    )
+    settings = load_settings(config, {}, assignments)
+    found = audit(source, output, errors, id_field, answer_field, settings)
     if as_json:
         print(msgspec.json.encode(found).decode())
         return 0 if found.clean else 1
@@ -43,6 +43,10 @@ def main(
         print(f"Replies name models that the input does not: {abbreviate(found.other_models)}")
     if found.cut_off:
         print(f"Cut off at the token limit: {units.count(found.cut_off, 'answer')}")
+    if found.refusal_share is not None:
+        print(shares_line(found.refusal_share, found.commonest_share))
+    for missed in found.faults:
+        print(missed)
     for fault in ("missing", "duplicated", "unexpected", "failed"):
         if ids := getattr(found, fault):
             print(f"{len(ids):,} {fault}: {abbreviate(ids, 10)}")

@@ -7,8 +7,10 @@ from msgspec import structs
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.compare import compare_versions
+from pytest_batchgpu.checks.findings import ACCURACY_DROP
 from pytest_batchgpu.checks.gates.baseline import no_regression
-from pytest_batchgpu.checks.table import alpha_since_a_baseline
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.checks.verdicts import failed
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.baseline import (
@@ -18,9 +20,9 @@ from pytest_batchgpu.evidence.baseline import (
 )
 from pytest_batchgpu.evidence.reader import read_baseline, read_probe
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.report.tables import Table, without_empty_columns
+from pytest_batchgpu.report.tables import Table, label_changes, without_empty_columns
 from pytest_batchgpu.report.terminal import aligned
-from pytest_batchgpu.settings.schema import Limits, Settings
+from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.text import abbreviate, escape_controls
 
@@ -43,29 +45,40 @@ def main(*, first: Path, newer: Sequence[Path], assignments: Sequence[str]) -> i
     refuse_if_it_stopped_early(runs[0], max(len(run.stages) for run in runs))
 
     regressed: list[str] = []
+    doubtful: list[str] = []
+    bounds: list[dict[str, float]] = []
     uncompared: list[str] = []
     details: list[str] = []
     for old, new in pairs:
         limits = override(Settings(limits=new.limits), assignments).limits
-        # The texts get the half of the budget that a run spends on its other gates.
-        alpha = alpha_since_a_baseline(limits, new.through) / len(pairs)
-        of_texts = list(_judge_texts(old, new, limits, alpha))
-        verdicts = [*_judge(old, new, limits, alpha), *of_texts]
+        judge = Judge.outside_a_stage(limits, len(pairs), tests=2 * len(new.stages))
+        of_texts = list(_judge_texts(old, new, judge))
+        verdicts = [*_judge(old, new, judge), *of_texts]
         details += _details(old, new, verdicts)
         if not new.has_gold:  # Then the table says nothing of the answers.
             passed = [each for each in of_texts[-1:] if each.samples and not each.failed]
             details += [f"  {line}" for each in passed for line in each.message.splitlines()]
         uncompared += [f"stage {v.stage} of {new.name}" for v in verdicts if v.verdict == "skip"]
-        if any(verdict.failed for verdict in verdicts):
+        if changes := [each.changes for each in of_texts if each.changes]:
+            details += [f"  {line}" for line in aligned(label_changes(changes[-1]))]
+        if any(verdict.verdict == "fail" for verdict in verdicts):
             regressed.append(new.name)
+        elif any(verdict.failed for verdict in verdicts):
+            doubtful.append(new.name)
+        bounds += [v.bounds for v in verdicts if v.bounds][-1:]
     conclusion = "PASS. No run regressed."
+    if bounds:
+        most = max(each[ACCURACY_DROP.name] for each in bounds)
+        conclusion += f" With 95% confidence, accuracy fell by at most {units.points(most)}."
     if regressed:
         conclusion = f"FAIL. The first run that regressed is {regressed[0]}."
+    elif doubtful:
+        conclusion = f"INCONCLUSIVE. The first run that may have regressed is {doubtful[0]}."
     elif uncompared:
         conclusion += f" Not compared: {abbreviate(list(dict.fromkeys(uncompared)))}."
     lines = [*aligned(_trend(runs, regressed)), "", *details, f"batchgpu: {conclusion}"]
     print(escape_controls("\n".join(lines)))
-    return 1 if regressed else 0
+    return 1 if regressed or doubtful else 0
 
 
 def _details(old: Baseline, new: Baseline, verdicts: Sequence[Verdict]) -> Iterator[str]:
@@ -75,11 +88,12 @@ def _details(old: Baseline, new: Baseline, verdicts: Sequence[Verdict]) -> Itera
     yield from (f"  changed: {change}" for change in changes or ["nothing in the fingerprint"])
     for verdict in sorted(verdicts, key=lambda verdict: verdict.stage):
         if verdict.failed:
-            yield f"  FAIL stage {verdict.stage}: " + verdict.message.replace("\n", "\n    ")
+            message = verdict.message.replace("\n", "\n    ")
+            yield f"  {verdict.verdict.upper()} stage {verdict.stage}: {message}"
     yield from dict.fromkeys(f"  {claim}" for verdict in verdicts for claim in verdict.unproven)
 
 
-def _judge_texts(old: Baseline, new: Baseline, limits: Limits, alpha: float) -> Iterator[Verdict]:
+def _judge_texts(old: Baseline, new: Baseline, judge: Judge) -> Iterator[Verdict]:
     """Compare the texts of each shared stage, or without both run folders, those of the probes."""
     sides = {
         stage.stage: (Answers.of_baseline(old, counterpart), Answers.of_baseline(new, stage))
@@ -91,22 +105,24 @@ def _judge_texts(old: Baseline, new: Baseline, limits: Limits, alpha: float) -> 
     sides = {number: (was, now) for number, (was, now) in sides.items() if was.shared_with(now)}
     steady = not new.has_gold and old.fingerprint.is_greedy and new.fingerprint.is_greedy
     for number, (was, now) in sides.items():
-        verdict = compare_versions(was, now, limits, alpha, labels_are_steady=steady)
-        yield structs.replace(verdict, stage=number)
+        exact = number == max(sides)
+        parts = compare_versions(was, now, judge.limits, labels_are_steady=steady, exact=exact)
+        yield structs.replace(judge(parts), stage=number)
+    if not sides and judge.limits.min_agreement is not None:
+        yield failed("gates.min_agreement cannot be checked: no texts were kept.")
     if not (sides or new.has_gold):
         claim = "The answers were not compared: there are no gold answers, and no texts were kept."
         yield Verdict(verdict="pass", message=claim, unproven=[claim])
 
 
-def _judge(old: Baseline, new: Baseline, limits: Limits, alpha: float) -> list[Verdict]:
+def _judge(old: Baseline, new: Baseline, judge: Judge) -> list[Verdict]:
     uncompared = Verdict(verdict="skip", message="Only one of the two runs has this stage.")
-    verdicts = [
-        structs.replace(
-            no_regression(old, new, stage, limits, alpha) if old.counterpart(stage) else uncompared,
-            stage=stage.stage,
-        )
-        for stage in new.stages
-    ]
+    shared = [stage for stage in new.stages if old.counterpart(stage)]
+    verdicts = []
+    for stage in new.stages:
+        own = judge if stage is shared[-1] else judge.earlier
+        verdict = no_regression(old, new, stage, own) if stage in shared else uncompared
+        verdicts.append(structs.replace(verdict, stage=stage.stage))
     for stage in old.stages:
         # A run that stopped at a failure must not pass for having less to compare.
         if len(new.stages) < stage.stage <= new.through:

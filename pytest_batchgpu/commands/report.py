@@ -8,6 +8,7 @@ from pytest_batchgpu.checks.conclusion import judge_again
 from pytest_batchgpu.checks.table import installed_gates, refuse_unchecked_limits
 from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.errors import InputError, SaveError
+from pytest_batchgpu.evidence.first_verdicts import keep_first_verdicts, read_first_verdicts
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.report.document import build_report
@@ -38,11 +39,17 @@ def main(*, folder: Path, assignments: Sequence[str]) -> int:
     # Never overwrite baseline.json: the user may have committed it.
     if not (folder / "baseline.json").exists():
         write_baseline(folder, run, session)
+    standing = read_first_verdicts(folder, run)
+    keep_first_verdicts(folder, standing)
+    before = judge_again(run, session, folder) if standing and assignments else []
     _apply(run, assignments)
+    if before:  # Only the verdicts that the new limits touch are given by today's rules.
+        untouched = {each.label for each in judge_again(run, session, folder) if each in before}
+        standing = [each for each in standing if each.label in untouched]
     for name in sorted(run.settings.extensions.keys() & run.outside_tests.keys()):
         if name not in installed_gates(run.settings):
             run.notes.append(f"The gate {name} is not installed here, so its saved verdicts stand.")
-    report = build_report(run, session, judge_again(run, session, folder), assignments)
+    report = build_report(run, session, judge_again(run, session, folder, standing), assignments)
     try:
         write_reports(folder, run, report)
     except SaveError as error:  # The earlier reports must not stand beside a new verdict.

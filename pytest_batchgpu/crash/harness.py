@@ -43,6 +43,8 @@ BUILTIN_JOB = [
     sys.executable, "-P", "-m", "pytest_batchgpu", "run", "--input={input}", "--output={output}",
     "--url={url}", "--batch-size={batch_size}",
     '--set=model_aliases=["*"]',  # The origin gate judges the names, with what the engine told it.
+    # The stage's own gates judge the answers, and have more of them.
+    "--set=gates.max_truncated=1", "--set=gates.max_bad_records=1", "--set=gates.max_same_answer=1",
 ]  # fmt: skip
 
 

@@ -23,6 +23,8 @@ class TextPair(NamedTuple):
     before: str
     """The control."""
     after: str
+    model: str | None = None
+    """The one that was asked, in a run whose requests choose their own."""
 
     @property
     def asked(self) -> str:
@@ -55,10 +57,12 @@ class Answers:
         return cls(by_id, lambda outcomes: [by_id[each.id] for each in outcomes], max_chars)
 
     @classmethod
-    def of_probe(cls, probe: Probe | None) -> Self:
+    def of_probe(cls, probe: Probe | None, more: Mapping[str, str] | None = None) -> Self:
+        """``more`` has the texts of other records of the probe's run, by id."""
+        texts = {**(more or {}), **(probe.answer_texts if probe else {})}
         lines = (
-            Transcript(stage=1, step=MAIN.name, id=answer.id, correct=None, text=answer.text)
-            for answer in (probe.answers if probe else ())
+            Transcript(stage=1, step=MAIN.name, id=id_, correct=None, text=text)
+            for id_, text in texts.items()
         )
         return cls.of_transcripts(lines, KEPT_CHARS)
 
@@ -84,7 +88,11 @@ class Answers:
         news = self.read([self.outcomes[id_] for id_ in ids])
         return [
             TextPair(
-                new.id, old.prompt or new.prompt or "", old.text, new.text[: control.max_chars]
+                new.id,
+                old.prompt or new.prompt or "",
+                old.text,
+                new.text[: control.max_chars],
+                new.asked_model,
             )
             for old, new in zip(olds, news, strict=True)
         ]

@@ -3,7 +3,7 @@
 import hashlib
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 PROBE_SUFFIX = ".probe.json"
 SCORED_ANSWERS = 32
@@ -28,6 +28,12 @@ class Probe(Struct, kw_only=True):
     """The model's type and sizes, if its config.json was on the machine."""
     texts: dict[str, str] = {}
     """The text behind each hash in the fingerprint, by that field's name."""
+    short_answers: dict[str, str] | UnsetType = UNSET
+    """By id, those of the later stages' other records. Labels change too seldom to see in a few."""
+
+    @property
+    def answer_texts(self) -> dict[str, str]:
+        return {**(self.short_answers or {}), **{each.id: each.text for each in self.answers}}
 
     @property
     def hash(self) -> str:

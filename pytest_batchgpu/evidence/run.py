@@ -17,7 +17,7 @@ from pytest_batchgpu.plan.stages import Plan
 from pytest_batchgpu.settings.schema import Settings
 
 FORMAT = 1
-EVIDENCE_VERSION = 4
+EVIDENCE_VERSION = 5
 """Raised when runs begin to save evidence that older ones lack. upgrade.py has the rules."""
 
 
@@ -70,6 +70,8 @@ class Run(Struct, kw_only=True):
     probe: Probe | None = None
     baseline: Baseline | None = None
     baseline_probe: Probe | None = None
+    baseline_texts: dict[str, str] = {}
+    """By id, a sample of the answers in the baseline's run folder, if it has one."""
     probe_margins: dict[str, list[float]] = {}
     """Of the tokens of each answer in ``baseline_probe``, as this run's engine scored them."""
     template: str | None = None
@@ -81,7 +83,7 @@ class Run(Struct, kw_only=True):
     stages: list[Stage] = []
     notes: list[str] = []
     outside_tests: dict[str, int] = {}
-    """How many statistical tests each gate that is not built in makes over the whole plan."""
+    """How many statistical tests each gate that is not built in makes over the run."""
     failure: str | None = "The run did not finish."
     """What failed the run outside any gate. Only its orderly end clears this."""
 

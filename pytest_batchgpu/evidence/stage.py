@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import structs
+
 from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.records import read_transcripts
 from pytest_batchgpu.evidence.run import Run, Stage
 from pytest_batchgpu.evidence.steps import Outcome, Step, Transcript
 from pytest_batchgpu.plan.conditions import StageAhead
 from pytest_batchgpu.plan.stages import PlannedStage
-from pytest_batchgpu.plan.steps import MAIN, SOAK, STEPS, StepKind
+from pytest_batchgpu.plan.steps import MAIN, MORE, SOAK, STEPS, StepKind
 from pytest_batchgpu.settings.schema import Limits
 
 
@@ -67,6 +69,20 @@ class StageEvidence:
     def main(self) -> Step:
         """The stage's own step."""
         return self.step(MAIN.name)
+
+    @property
+    def gathered(self) -> Step:
+        """The main step, and any more answers that were gathered at its batch size."""
+        main = self.main
+        more = next((s for s in self.saved.steps if s.kind is MORE and s.finished), None)
+        if more is None:
+            return main
+        return structs.replace(
+            main,
+            ids=main.ids + more.ids,
+            outcomes=main.outcomes + more.outcomes,
+            log_tail=main.log_tail or more.log_tail,
+        )
 
     @property
     def pace_step(self) -> Step:

@@ -6,6 +6,7 @@ from msgspec import Struct, field, structs
 
 from pytest_batchgpu.evidence.load import EngineLoad
 from pytest_batchgpu.evidence.margins import Scored
+from pytest_batchgpu.evidence.marks import Marks
 from pytest_batchgpu.evidence.samples import Usage
 from pytest_batchgpu.plan.steps import STEPS, StepKind
 
@@ -47,6 +48,8 @@ class Outcome(Struct, kw_only=True, gc=False):
     """It was cut off before its thought ended, so it has no answer."""
     fields: dict[str, bool] | None = None
     """For a gold answer that is a JSON object: which of its fields the answer has right."""
+    marks: Marks | None = None
+    """What its text shows by itself. A failed request and an answer of numbers have none."""
 
     @property
     def key(self) -> tuple[int, str, str]:
@@ -145,6 +148,12 @@ class Step(Struct, kw_only=True):
     def scored(self) -> int:
         """How many of its requests had a gold answer. One without a result counts as scored."""
         return len(self.ids) - sum(outcome.correct is None for outcome in self.outcomes)
+
+    @property
+    def records(self) -> int:
+        """How many different records it sent."""
+        again = {outcome.id: outcome.record_id for outcome in self.outcomes if outcome.lap}
+        return len({again.get(id_, id_) for id_ in self.ids})
 
     @property
     def latest(self) -> list[Outcome]:

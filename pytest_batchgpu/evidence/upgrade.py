@@ -9,7 +9,7 @@ from pytest_batchgpu.evidence.session import SessionRecord, skip_notice
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.trials import Resume
 
-_GATES_SINCE = {"origin": 1, "fidelity": 2}
+_GATES_SINCE = {"origin": 1, "fidelity": 2, "answers": 5}
 """The first ``evidence_version`` that has each gate's evidence."""
 
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import structs
 
 from pytest_batchgpu.errors import InputError, saving
+from pytest_batchgpu.evidence.first_verdicts import FIRST_REPORT
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.samples import Sample
 from pytest_batchgpu.evidence.session import SessionRecord
@@ -24,7 +25,7 @@ LATEST = "latest"
 _REPORTS = ("report.json", "report.html", "summary.md")
 _OURS = (
     *_REPORTS, "baseline.json", "records.jsonl", "samples.jsonl", "baseline.probe.json",
-    "requests.jsonl", "engine-*.log", "job-*.log", "run.json",
+    "requests.jsonl", "engine-*.log", "job-*.log", FIRST_REPORT, "run.json",
 )  # fmt: skip
 _LOCK = ".batchgpu.lock"
 _encode = msgspec.json.Encoder().encode

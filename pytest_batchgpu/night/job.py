@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.census import Census
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.driver import refuse_an_old_driver
 from pytest_batchgpu.engines.protocol import EngineInfo
@@ -47,7 +48,7 @@ def run_job(options: JobOptions) -> int:
     until = parse_until(options.until, datetime.now().astimezone()) if options.until else None
     spec = JobSpec(options)
     allow_connections(spec.batch_size)
-    journal = Journal(spec.journal_path, spec.batch)
+    journal = Journal(spec.journal_path, spec.batch, lambda: Census(spec.read))
     job = _Job(options, spec, journal, until)
     try:
         with contextlib.closing(journal):
@@ -107,6 +108,7 @@ class _Job:
                 uvloop.run(self._check_a_finished_job())
             if not self._journal.left:
                 delivery.deliver()
+                self._status.take(self._journal.census(), self._settings.limits)
         except BatchGpuError as error:
             self._status.state = "stopped"
             self._status.reason = self._redact(str(error))
@@ -126,10 +128,12 @@ class _Job:
         advice = "" if is_finished else " Run the same command again to resume."
         if is_finished and status.failed > len(self._spec.batch.rejected):
             advice = " Each failed row has its error; --retry-failed tries them again."
-        self._say(*status.figures(), status.counts() + advice)
+        if status.faults:
+            advice += " The output is written, but its answers miss their limits."
+        self._say(*status.figures(), *status.faults, status.counts() + advice)
         if not is_finished:
             return WORK_LEFT
-        return 1 if status.failed else 0
+        return 1 if status.failed or status.faults else 0
 
     async def _run_on_an_engine(self) -> None:
         loop = asyncio.get_running_loop()

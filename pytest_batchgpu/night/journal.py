@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_batchgpu.analysis.census import Census
 from pytest_batchgpu.errors import InputError, SaveError, saving
 from pytest_batchgpu.files.appending import open_locked, sync_folder, write_all
 from pytest_batchgpu.files.atomic import replacing
@@ -32,6 +33,7 @@ from pytest_batchgpu.night.results import (
 from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.reader import decode_saved, read
+from pytest_batchgpu.routes.requests import prompt_parts
 
 _ID = re.compile(r"(batchgpu\d)_([0-9a-f]{16})_(\d+)")
 _REJECTION = re.compile(rb'\{"id":"batchgpu\d_rejected_')
@@ -63,7 +65,10 @@ class Journal:
     then replaces the old one.
     """
 
-    def __init__(self, path: Path, batch: BatchInput) -> None:
+    def __init__(
+        self, path: Path, batch: BatchInput, new_census: Callable[[], Census] = Census
+    ) -> None:
+        self._new_census = new_census
         self._name = path
         self._path = path.resolve()
         self._batch = batch
@@ -71,6 +76,9 @@ class Journal:
         self._offsets = array("Q", [0]) * len(batch)
         self._lengths = array("I", [0]) * len(batch)
         self._size = 0
+        self._census = new_census()
+        self._restored = b""
+        """The states at the start. The census lacks those answers until it is asked for."""
         self.latest: int | None = None
         """The position of the latest answer."""
         try:
@@ -106,6 +114,21 @@ class Journal:
         self._append(line)
         self._keep(entry.position, len(line), failed=answer.fault is not None)
         self.totals.add(reply.status, answer, failed=answer.fault is not None)
+        if answer.fault is None:
+            self._look_at(entry, answer, model)
+
+    def census(self) -> Census:
+        """Return a census of every answer. Those from before this start are read again for it."""
+        if DONE in self._restored:
+            with self.reading() as result_at:
+                for entry in self._batch:
+                    if self._restored[entry.position] == DONE and (
+                        row := result_at(entry.position)
+                    ):
+                        answer = decode_saved(entry.request, row.reply)
+                        self._look_at(entry, answer, row.model or None)
+            self._restored = b""
+        return self._census
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int], SavedResult | None]]:
@@ -168,6 +191,10 @@ class Journal:
         finally:
             os.close(self._file)
 
+    def _look_at(self, entry: Entry, answer: Answer, model: str | None) -> None:
+        prompt = "\n\n".join(prompt_parts(entry.body))
+        self._census.look_at(entry.id, entry.body, prompt, answer.choices, model)
+
     def _is_done(self, position: int) -> bool:
         return position < len(self.states) and self.states[position] == DONE
 
@@ -226,6 +253,8 @@ class Journal:
         for line in rejections:
             self._append(line)
             self._size += len(line)
+        self._restored = bytes(self.states)
+        self._census = self._new_census()
         sync_folder(self._path.parent)
         return len(damaged)
 

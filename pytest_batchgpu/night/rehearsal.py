@@ -15,6 +15,7 @@ from pytest_batchgpu.checks.pairs import pairing
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import InputError, NoEvidence
 from pytest_batchgpu.evidence.answers import Answers
+from pytest_batchgpu.evidence.first_verdicts import read_first_verdicts
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.requests import read_requests
@@ -43,7 +44,8 @@ class Rehearsal:
         self.folder = folder
         self.run = read_run(folder)
         session = read_session(folder)
-        found = conclude(self.run, session, judge_again(self.run, session, folder))
+        standing = read_first_verdicts(folder, self.run)
+        found = conclude(self.run, session, judge_again(self.run, session, folder, standing))
         if found.verdict != "pass":
             raise InputError(
                 f"The rehearsal in {folder} did not pass: its verdict is {found.verdict}."

@@ -25,6 +25,7 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import uses_per_request_models, with_one_of
+from pytest_batchgpu.workload.scorers import reader_of
 
 if TYPE_CHECKING:
     from pytest_batchgpu.night.rehearsal import Rehearsal
@@ -67,6 +68,9 @@ class JobSpec:
             models if uses_per_request_models(models, settings) else ()
         )
         self.settings = _with_a_model(settings, models, self.own_models)
+        rehearsed_scorer = self.rehearsal.run.fingerprint.scorer if self.rehearsal else None
+        scorer = settings.scorer or (rehearsed_scorer or "").partition(" ")[0]
+        self.read = reader_of(scorer, settings.scoring)
 
     def _source(self, options: JobOptions, settings: Settings, is_batch: bool) -> Source:
         shaped = options.config or self.rehearsal or settings.max_tokens or settings.sampling

@@ -13,9 +13,11 @@ import psutil
 from msgspec import Struct, field
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.census import Census, shares_line
 from pytest_batchgpu.errors import SaveError
 from pytest_batchgpu.files.atomic import replacing
 from pytest_batchgpu.night.results import Totals
+from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.stats import fisher
 from pytest_batchgpu.text import abbreviate
 
@@ -64,6 +66,15 @@ class Status(Totals, kw_only=True):
     rehearsed: Rehearsed | None = None
     suspect: list[str] = field(default_factory=list)
     """The ids of the rows that were taken back when quality went, until the job starts again."""
+    refusal_share: float | None = None
+    commonest_share: float | None = None
+    faults: list[str] = field(default_factory=list)
+    """The limits that the answers miss. These three are known once the job has finished."""
+
+    def take(self, census: Census, limits: Limits) -> None:
+        self.refusal_share = census.refusal_share
+        self.commonest_share = census.commonest_share
+        self.faults = census.faults(limits)
 
     @classmethod
     def read(cls, file: Path) -> "Status | None":
@@ -114,6 +125,8 @@ class Status(Totals, kw_only=True):
         if then and then.invalid_first_tries:
             first = _share(then.invalid_first_tries, then.first_tries, then.invalid_share)
             yield f"Invalid at the first try: {first}"
+        if self.refusal_share is not None:
+            yield shares_line(self.refusal_share, self.commonest_share)
         if self.worked_s:
             yield f"Time: {units.duration(self.worked_s)}{self._against_the_forecast()}."
         if self.cost is not None:
@@ -125,7 +138,7 @@ class Status(Totals, kw_only=True):
 
     def warnings(self) -> dict[str, str]:
         """Say what is worse than in the rehearsal, or too late, by a name for each."""
-        found = {}
+        found = {fault: fault for fault in self.faults}
         if self.on_time is False:
             found["late"] = " ".join(self.outlook())
         if not (then := self.rehearsed):

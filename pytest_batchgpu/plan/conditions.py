@@ -27,6 +27,21 @@ class StageAhead:
         return self.number == self.through
 
     @property
+    def claimed_number(self) -> int:
+        """The stage that a pass would claim: the last one with the largest batch."""
+        return max(reversed(self.stages[: self.through]), key=lambda each: each.batch_size).number
+
+    @property
+    def has_a_larger_batch(self) -> bool:
+        """Whether its ramp has records that run earlier at a smaller batch size."""
+        earlier = [step for each in self.stages[: self.number - 1] for step in each.steps]
+        return any(
+            old.batch_size < new.batch_size and old.first < new.last and new.first < old.last
+            for place, new in enumerate(self.plan.steps)
+            for old in (*earlier, *self.plan.steps[:place])
+        )
+
+    @property
     def forecast_number(self) -> int:
         """The stage that a forecast is made from: the last rehearsal, or else the last stage."""
         rehearsals = [stage.number for stage in self.stages[: self.through] if stage.rehearse]
@@ -40,6 +55,7 @@ class Condition(NamedTuple):
 
 
 ALWAYS = Condition(lambda _: True)
+NEVER = Condition(lambda _: False)
 REHEARSES = Condition(
     lambda stage: stage.plan.rehearse, "no stage is a rehearsal. Set rehearse = true on one."
 )
@@ -61,6 +77,10 @@ MEASURES_SCALING = Condition(
         1 < stage.settings.replica_count <= stage.plan.batch_size
         and stage.number == stage.forecast_number
     )
+)
+HAS_CONTROLS = Condition(
+    lambda stage: stage.has_a_larger_batch or stage.settings.baseline is not None,
+    "no stage has a larger batch than an earlier one, and there is no baseline.",
 )
 NAMES_A_BASELINE = Condition(
     lambda stage: stage.settings.baseline is not None,

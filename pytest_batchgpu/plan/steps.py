@@ -39,18 +39,20 @@ class StepKind:
     sustained: bool = False
     """It keeps the engine as full as the job would, so floors on throughput apply to it."""
     judged_exactly: bool = True
-    """With enough records, its measured shares have to meet their limits exactly.
+    """With enough records, its measured shares have to meet their limits exactly to pass.
 
     Otherwise it fails only when a share's whole confidence interval is past the limit.
     """
     hard_records: bool = False
-    """Its records are chosen for being hard, so limits allow for how the main step did on them."""
+    """Its records are chosen for being hard, so only their controls judge them, and no limits."""
     repeats_records: bool = False
     """It runs for a time, so a record can come round again. It is also judged in stretches."""
     long_prompts: bool = False
     """It has padded prompts, so it has a latency limit of its own."""
     fresh_engines: bool = False
     """It starts engines of its own, so it runs after everything that needs the warm one."""
+    is_gathered: bool = False
+    """It is not planned. It runs in rounds while a gate is undecided, and is paired as the ramp."""
 
     @property
     def in_ramp(self) -> bool:
@@ -92,6 +94,15 @@ def _study_mode(name: str) -> StepKind:
     when = conditions.STUDIES_REUSE
     return StepKind(
         name, f"study.{name}", when, opts_out=opts_out, judged_exactly=False, fresh_engines=True
+    )
+
+
+def _gathered(name: str) -> StepKind:
+    opts_out = dict.fromkeys(
+        ("batch_size", "latency", "resources", "replicas"), "It runs in short, untimed rounds."
+    )
+    return StepKind(
+        name, "", conditions.NEVER, opts_out=opts_out, judged_exactly=False, is_gathered=True
     )
 
 
@@ -153,6 +164,8 @@ REMAINDER = StepKind(
     judged_exactly=False,
     hard_records=True,
 )
+MORE_CONTROL = _gathered("more_control")
+MORE = _gathered("more")
 REUSE = _study_mode("reuse")
 RELOAD = _study_mode("reload")
 
@@ -160,7 +173,7 @@ STEPS = {
     kind.name: kind
     for kind in (
         REFERENCE, BRIDGE, MAIN, REPEAT, ONE_REPLICA, SOAK, LONG_INPUTS, LONG_CONTROL, REMAINDER,
-        REUSE, RELOAD,
+        MORE_CONTROL, MORE, REUSE, RELOAD,
     )
 }  # fmt: skip
 """In the order in which a stage runs them."""

@@ -1,22 +1,26 @@
-"""The answers that changed, with their texts from records.jsonl."""
+"""The answers that the HTML report shows, with their texts from records.jsonl."""
 
 from collections.abc import Collection, Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from pytest_batchgpu.analysis.texts import Comparison
 from pytest_batchgpu.checks.pairs import answers_in, pair_up, sampled_pairs
 from pytest_batchgpu.errors import InputError, NoEvidence
+from pytest_batchgpu.evidence.margins import sample_key
 from pytest_batchgpu.evidence.records import Key, read_transcripts
 from pytest_batchgpu.evidence.run import Run
-from pytest_batchgpu.evidence.stage import StageEvidence
-from pytest_batchgpu.evidence.steps import Outcome
+from pytest_batchgpu.evidence.stage import StageEvidence, answered_stages
+from pytest_batchgpu.evidence.steps import Outcome, Transcript
 from pytest_batchgpu.evidence.summary import summary_of
 from pytest_batchgpu.plan.steps import MAIN
 
 MAX_SHOWN = 400
 _MOST_CHANGED = 12
+_EXAMPLES = 5
 _MAX_CHARS = 1500
 
 
@@ -78,16 +82,29 @@ def most_changed_answers(run: Run, folder: Path) -> list[Change]:
     return [change for _, change in sorted(found, key=itemgetter(0))[:_MOST_CHANGED]]
 
 
+def some_answers(run: Run, folder: Path) -> list[Transcript]:
+    """Return a few of the last main step's answers, with their prompts. Flawed ones come first."""
+    stages = answered_stages(run, folder)
+    texts = [each for stage in stages[-1:] for each in stage.main.answered if not each.numbers]
+    texts.sort(key=lambda each: (not (each.marks and each.marks.flaw), sample_key(each.id)))
+    try:
+        found = stages[-1].transcripts(texts[:_EXAMPLES]) if texts else []
+    except NoEvidence:
+        return []
+    return [
+        structs.replace(each, prompt=_shortened(each.prompt or ""), text=_shortened(each.text))
+        for each in found
+    ]
+
+
 def _reworded(stage: StageEvidence) -> Iterator[tuple[tuple[bool, float], Change]]:
     for step in stage.saved.steps:
         pairs = [pair for pair in sampled_pairs(stage, step) if not pair.before.numbers]
         if all(before.text_hash == after.text_hash for before, after, _ in pairs):
             continue
         controls, answers = answers_in(stage, pairs)
-        findings = Comparison(answers.beside(controls)).findings()
-        for (before, after, size), (pair, likeness, _, fault, _) in zip(
-            pairs, findings, strict=True
-        ):
+        twins = Comparison(answers.beside(controls)).twins()
+        for (before, after, size), (pair, likeness, _, fault, _) in zip(pairs, twins, strict=True):
             if pair.before != pair.after:
                 yield (
                     (not fault, likeness),

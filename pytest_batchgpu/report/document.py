@@ -9,6 +9,7 @@ from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.analysis.capacity import Capacity, LimitedBy, capacity_in
 from pytest_batchgpu.checks.breakdown import Kind, worth_showing
 from pytest_batchgpu.checks.conclusion import Conclusion, conclude
+from pytest_batchgpu.checks.gates.answers import census_of
 from pytest_batchgpu.checks.gates.reuse import MODES, StudyMode, mode_of
 from pytest_batchgpu.checks.gates.window import forecast_of
 from pytest_batchgpu.checks.pairs import pair_up
@@ -52,6 +53,9 @@ class StepFigures(Struct, kw_only=True):
     accuracy_interval: tuple[float, float] | None
     accuracy_by: list[PartFigures]
     errors: int
+    refusal_share: float | None
+    commonest_share: float | None
+    """The share of the different prompts that got the commonest answer."""
     elapsed_s: float
     latency_s: dict[str, float | None]
     """Infinity is written as null."""
@@ -158,6 +162,7 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
     tokens = [outcome.output_tokens for outcome in answered if outcome.output_tokens is not None]
     scored = max(step.scored, step.correct) if has_gold else 0
     pairs = pair_up(stage, step)
+    census = census_of(step)
     load = step.load
     capacity = capacity_in(step) if step.finished else Capacity(None)
     return StepFigures(
@@ -174,6 +179,8 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
             for part in worth_showing(stage, step)
         ],
         errors=len(step.failed),
+        refusal_share=census.refusal_share,
+        commonest_share=census.commonest_share,
         elapsed_s=step.elapsed_s,
         latency_s=_percentiles([outcome.wait_s for outcome in step.outcomes]),
         ttft_s=_percentiles([outcome.ttft_s for outcome in answered if outcome.ttft_s is not None]),

@@ -16,7 +16,7 @@ from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.files.atomic import replacing
 from pytest_batchgpu.report import charts
-from pytest_batchgpu.report.changes import changed_answers, most_changed_answers
+from pytest_batchgpu.report.changes import changed_answers, most_changed_answers, some_answers
 from pytest_batchgpu.report.document import Report
 from pytest_batchgpu.report.plotly import Figure
 from pytest_batchgpu.report.tables import remarks, tables
@@ -55,6 +55,7 @@ def write_html(folder: Path, run: Run, report: Report) -> None:
         tables=tables(report),
         remarks=remarks(report),
         fingerprint=msgspec.structs.asdict(report.fingerprint),
+        examples=some_answers(run, folder),
         changes=changes,
         changed=changed,
         most_changed=most_changed_answers(run, folder),

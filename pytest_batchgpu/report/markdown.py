@@ -21,7 +21,8 @@ def render_markdown(report: Report) -> str:
         as_text(f"{subject}. Gates: {passed} passed, {len(failures)} failed, {skipped} skipped."),
     ]
     for gate in failures:
-        blocks += [f"### Failed: {as_text(gate.name)}, stage {gate.stage}", as_code(gate.message)]
+        word = "Failed" if gate.verdict == "fail" else "Inconclusive"
+        blocks += [f"### {word}: {as_text(gate.name)}, stage {gate.stage}", as_code(gate.message)]
     for title, table in tables(report).items():
         blocks += [f"### {title}", as_table(table)]
     for title, lines in (("Notes", remarks(report)), ("Not proven", report.unproven)):

@@ -1,14 +1,15 @@
 """The tables that the terminal, the Markdown and the HTML report share. A header comes first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pytest_batchgpu import checks, units
+from pytest_batchgpu.analysis.census import shares_line
 from pytest_batchgpu.checks.gates.reuse import StudyMode
 from pytest_batchgpu.evidence.forecast import Forecast
-from pytest_batchgpu.evidence.verdict import label
+from pytest_batchgpu.evidence.verdict import LabelChange, label
 from pytest_batchgpu.plan.steps import STEPS
 from pytest_batchgpu.report.document import Report, StepFigures
-from pytest_batchgpu.text import one_line
+from pytest_batchgpu.text import abbreviate, one_line
 
 Table = list[list[str]]
 
@@ -51,6 +52,7 @@ def tables(report: Report) -> dict[str, Table]:
     every = {
         "Steps": _steps(report),
         "Accuracy by field or class": _parts(report.stages[-1]) if report.stages else [],
+        "Changed labels": _changed_labels(report),
         "Replicas": _replicas(report) if report.replicas else [],
         "Models": _models(report) if report.models else [],
         "Reuse or reload": _study(report),
@@ -61,6 +63,10 @@ def tables(report: Report) -> dict[str, Table]:
 
 def remarks(report: Report) -> list[str]:
     lines = list(report.notes)
+    if report.stages and (last := report.stages[-1]).refusal_share is not None:
+        lines.append(
+            f"In stage {last.stage}, {shares_line(last.refusal_share, last.commonest_share)}"
+        )
     if report.cache_tokens:
         lines.append(f"The engine's KV cache holds {report.cache_tokens:,} tokens.")
     if report.stages and report.stages[-1].limited_by:
@@ -111,6 +117,21 @@ def _parts(stage: StepFigures) -> Table:
     ]
     cut = f", worst {_MOST_PARTS} of {len(parts):,}" if len(parts) > _MOST_PARTS else ""
     return [[f"stage {stage.stage}{cut}", "records", "accuracy"], *rows] if rows else []
+
+
+def _changed_labels(report: Report) -> Table:
+    changed = [verdict.changes for verdict in report.verdicts if verdict.changes]
+    return label_changes(changed[-1]) if changed else []
+
+
+def label_changes(changes: Sequence[LabelChange]) -> Table:
+    """List the commonest changes. report.json has them all, with every id."""
+    commonest = sorted(changes, key=lambda change: -len(change.ids))[:_MOST_PARTS]
+    rows = [
+        [c.when, one_line(c.field, 40), c.old, c.new, f"{len(c.ids):,}", abbreviate(c.ids)]
+        for c in commonest
+    ]
+    return without_empty_columns([["changed", "field", "from", "to", "rows", "ids"], *rows])
 
 
 def _replicas(report: Report) -> Table:

@@ -13,7 +13,7 @@ def summary_lines(report: Report, folder: Path) -> Iterator[str]:
         yield from aligned(table)
         yield ""
     yield from map(escape_controls, remarks(report))
-    if report.verdict != "fail":
+    if report.verdict not in ("fail", "inconclusive"):
         yield "Not proven:"
         yield from (escape_controls(f"  - {claim}") for claim in report.unproven)
     if (folder / "report.html").is_file():

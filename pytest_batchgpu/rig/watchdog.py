@@ -19,6 +19,11 @@ class Watchdog:
         self._budget_s = budget_s
         self._began = began
 
+    def spare_s(self) -> float:
+        """Return as long again as the run has taken, or half of what its time budget has left."""
+        taken_s = time.monotonic() - self._began
+        return min(taken_s, (self._budget_s - taken_s) / 2) if self._budget_s else taken_s
+
     def check(self) -> None:
         """Raise if a GPU was lost, a sample could not be saved, or the time is up."""
         self._on_check()

@@ -63,7 +63,8 @@ class Answer(Struct, kw_only=True):
         """Its choices, or else one whose text is the sketch of its numbers."""
         if self.numbers is None:
             return self.choices
-        return [Choice(sketch_of(self.numbers.kind, self.numbers.rows), finish_reason="stop")]
+        sketch = sketch_of(self.numbers.kind, self.numbers.rows, self.numbers.ranking)
+        return [Choice(sketch, finish_reason="stop")]
 
     @property
     def text(self) -> str:

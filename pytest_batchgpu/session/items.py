@@ -154,7 +154,7 @@ class GateItems:
                     raise pytest.UsageError(f"{item.nodeid}: gpu_gate's tests must be a count.")
                 declared[self.name_of(item), stage_of(item)] += tests
         for (name, _), at_a_stage in declared.items():
-            self._run.outside_tests[name] = at_a_stage * len(self._run.plan)
+            self._run.outside_tests[name] = at_a_stage * self._run.through
 
     def _verdict_of(
         self, item: pytest.Item, report: pytest.TestReport, call: pytest.CallInfo[None]

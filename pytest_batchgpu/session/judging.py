@@ -24,7 +24,8 @@ def judge(item: pytest.Item, verdict: Verdict) -> None:
     figures = {"observed": verdict.observed, "limit": verdict.limit, "samples": verdict.samples}
     item.user_properties += [(name, value) for name, value in figures.items() if value is not None]
     if verdict.failed:
-        pytest.fail(verdict.message, pytrace=False)
+        doubt = "INCONCLUSIVE. " if verdict.verdict == "inconclusive" else ""
+        pytest.fail(doubt + verdict.message, pytrace=False)
     if verdict.verdict == "skip":
         pytest.skip(verdict.message)
 

@@ -184,6 +184,7 @@ class StagedRun:
             crash_harness,
             recorder,
             meter,
+            watchdog,
             TunedRun(self.run, tuning) if tuning and tuning.screens else None,
         )
         self._open = writer, collector

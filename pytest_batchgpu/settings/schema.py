@@ -66,6 +66,9 @@ class Scoring(Section, frozen=True):
     schema: str | None = None
 
 
+DEFAULT_MAX_BAD_RECORDS = 0.01
+
+
 class Limits(Section, frozen=True):
     """The ``[gates]`` table."""
 
@@ -74,12 +77,15 @@ class Limits(Section, frozen=True):
     min_accuracy: Share | None = None
     min_field_accuracy: Share | dict[str, Share] | None = None
     min_class_accuracy: Share | dict[str, Share] | None = None
+    max_accuracy_drop: Share | None = None
+    max_bad_records: Share | None = None
     false_alarm_rate: Risk = 0.01
     min_identical: Share | None = None
     max_margin: Positive | None = None
     min_agreement: Share | None = None
     max_truncated: Share = 0.1
     max_unreadable: Share = 0.1
+    max_same_answer: Share = 0.5
     max_length_change: Increase = 0.25
 
     max_p50: Duration | None = None

@@ -2,6 +2,7 @@
 
 import math
 import pkgutil
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,14 +22,17 @@ from pytest_batchgpu.machine.sampler import Sampler
 from pytest_batchgpu.plan.steps import MAIN, SOAK, StepKind
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.rig import Rig
+from pytest_batchgpu.rig.watchdog import Watchdog
 from pytest_batchgpu.routes.exchange import Reply
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.fingerprint import describe_engine, hashed_texts
-from pytest_batchgpu.stages.probing import make_probe, score_the_baselines_probe
+from pytest_batchgpu.stages.gathering import Gatherer
+from pytest_batchgpu.stages.probing import add_short_answers, make_probe, score_the_baselines_probe
 from pytest_batchgpu.stages.prompt_sizing import find_a_cut_prompt
 from pytest_batchgpu.stages.recorder import Meter, Recorder
+from pytest_batchgpu.stages.rounds import Rounds
 from pytest_batchgpu.stages.token_scores import StageScorer, can_score, naming_the_scoring
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import refuse_unless_served
@@ -56,8 +60,8 @@ class StageCollector:
     """Collects the evidence of each stage.
 
     It warms the engine up once. For a stage it runs the steps, has the quiet engine score their
-    answers, and crash-tests the job. Steps that start fresh engines come last, because they stop
-    the warm one.
+    answers, crash-tests the job, and gathers more for gates that are undecided. Steps that start
+    fresh engines come last, because they stop the warm one.
     """
 
     run: Run
@@ -69,6 +73,7 @@ class StageCollector:
     crash_harness: CrashHarness
     recorder: Recorder
     meter: Meter
+    watchdog: Watchdog
     tuner: Tuner | None = None
     _warmed: EngineHandle | None = field(default=None, init=False)
 
@@ -141,8 +146,10 @@ class StageCollector:
             self._run_step(kind, stage, engine)
             if kind is MAIN and not stage.main.answered:
                 return  # Nothing further could succeed, and its gates fail for want of evidence.
+        redact = Redactor(self.settings)
+        scorer = StageScorer(stage, engine, self.recorder.kept_tokens, self.meter, redact)
         if checks.fidelity in selected:
-            self._score_tokens(stage, engine)
+            self._score_tokens(stage, engine, scorer)
         if self.tuner and (rest := warm[len(scored) :]):
             self.tuner.check_answers(stage)
             for kind in rest:
@@ -153,6 +160,8 @@ class StageCollector:
         if checks.window in selected and stage.plan.rehearse:
             self._time_the_job(stage)
         engine.check()
+        self._gather(stage, selected, engine, scorer)
+        self.recorder.kept_tokens.clear()
         for kind in kinds:
             if kind.fresh_engines:
                 self._run_step(kind, stage, engine)
@@ -166,11 +175,23 @@ class StageCollector:
             kind, stage, self.settings, self.workload, engine, self.rig, self.sampler, self.recorder
         )
 
-    def _score_tokens(self, stage: StageEvidence, engine: EngineHandle) -> None:
+    def _gather(
+        self,
+        stage: StageEvidence,
+        selected: Collection[Gate],
+        engine: EngineHandle,
+        scorer: StageScorer,
+    ) -> None:
+        deadline = time.monotonic() + self.watchdog.spare_s()
+        rounds = Rounds(lambda kind: self._context(kind, stage, engine), scorer, deadline)
+        Gatherer(stage, self.workload.records, rounds).gather([g for g in selected if g.gathers])
+
+    def _score_tokens(
+        self, stage: StageEvidence, engine: EngineHandle, scorer: StageScorer
+    ) -> None:
         run = self.run
         kept = self.recorder.kept_tokens
         redact = Redactor(self.settings)
-        scorer = StageScorer(stage, engine, kept, self.meter, redact)
         engine.check()
         with self.sampler.phase("scoring"), naming_the_scoring():
             scorer.score_steps()
@@ -179,7 +200,8 @@ class StageCollector:
                 public = {name: redact(text) for name, text in texts.items()}
                 run.probe = make_probe(stage, kept.of(stage.main), scorer.of_main, public)
                 score_the_baselines_probe(run, engine, kept.of(stage.main))
-        kept.clear()
+        if run.probe:
+            add_short_answers(run.probe, stage)
 
     def _job_records(self, stage: StageEvidence) -> Sequence[Record]:
         return self.workload.records[: self.settings.job.records or stage.plan.records]

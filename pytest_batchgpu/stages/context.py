@@ -41,7 +41,7 @@ class StepContext:
 
     def record(self, tasks: Sequence[Task], batch_size: int, rate: float | None = None) -> None:
         """Run the whole step on the warm engine. With a ``rate``, records arrive at random."""
-        size = min(batch_size, len(tasks))
+        size = batch_size if self.kind.is_gathered else min(batch_size, len(tasks))
         ids = [task.id for task in tasks]
         with self.open(ids, size, cache_reset=self.engine.reset_cache()) as step:
             step.arrival_rate = rate
@@ -51,6 +51,10 @@ class StepContext:
     def open(self, ids: list[str], batch_size: int, *, cache_reset: bool) -> Iterator[Step]:
         """Measure and save a step that sends its records by itself, inside the block."""
         step = Step(name=self.kind.name, batch_size=batch_size, ids=ids, cache_reset=cache_reset)
+        for earlier in self.stage.saved.steps:
+            if earlier.kind is self.kind and self.kind.is_gathered:
+                earlier.ids += ids
+                step = earlier
         with self.recorder.measuring(self.stage.saved, step):
             yield step
         if needs_a_probe(step):

@@ -9,8 +9,14 @@ from pathlib import Path
 from pytest_batchgpu.checks.table import refuse_unchecked_limits
 from pytest_batchgpu.crash.harness import check_job
 from pytest_batchgpu.engines.abilities import Abilities
-from pytest_batchgpu.evidence.baseline import refuse_if_it_stopped_early, refuse_unless_comparable
+from pytest_batchgpu.evidence.answers import Answers
+from pytest_batchgpu.evidence.baseline import (
+    Baseline,
+    refuse_if_it_stopped_early,
+    refuse_unless_comparable,
+)
 from pytest_batchgpu.evidence.lengths import Lengths
+from pytest_batchgpu.evidence.probe import shortened
 from pytest_batchgpu.evidence.reader import read_baseline, read_probe
 from pytest_batchgpu.evidence.run import EVIDENCE_VERSION, FORMAT, Run
 from pytest_batchgpu.evidence.tuning import Tuning
@@ -104,11 +110,23 @@ def attach_real_input(run: Run, settings: Settings, prompter: Prompter) -> RealI
     return real
 
 
+def _texts_of(baseline: Baseline) -> dict[str, str]:
+    """A record's answer is that of the first stage which has it, at the smallest batch size."""
+    texts: dict[str, str] = {}
+    for stage in reversed(baseline.stages):
+        answers = Answers.of_baseline(baseline, stage)
+        texts |= {
+            each.id: shortened(each.text) for each in answers.read([*answers.outcomes.values()])
+        }
+    return texts
+
+
 def attach_baseline(run: Run, path: Path) -> None:
     run.baseline = read_baseline(path)
     if (probe := read_probe(run.baseline)) != run.baseline_probe:
         run.baseline_probe = probe
         run.probe_margins = {}
+    run.baseline_texts = _texts_of(run.baseline)
     shapes = [(s.records, s.batch_size, run.questions[s.records]) for s in run.plan[: run.through]]
     refuse_unless_comparable(run.baseline, shapes, run.name)
     refuse_if_it_stopped_early(run.baseline, run.through)

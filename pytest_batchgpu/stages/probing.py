@@ -8,7 +8,7 @@ from msgspec import structs
 
 from pytest_batchgpu.engines.protocol import TokenScore
 from pytest_batchgpu.engines.workers.weights import shape_of
-from pytest_batchgpu.evidence.margins import sample_key
+from pytest_batchgpu.evidence.margins import SAMPLE, sample_key
 from pytest_batchgpu.evidence.probe import SCORED_ANSWERS, Probe, ProbeAnswer, shortened
 from pytest_batchgpu.evidence.reader import read_baseline
 from pytest_batchgpu.evidence.run import FORMAT, Run
@@ -18,6 +18,7 @@ from pytest_batchgpu.stages.kept_tokens import Kept
 from pytest_batchgpu.workload.workload import digest
 
 _TEXTS = 64
+_SHORT_CHARS = 300
 _TOKENS = 2000
 _NOT_A_LETTER = re.compile(r"<[^<>]*>|[^A-Za-z0-9]")
 """Engines differ in how they show special tokens, spaces and parts of a character."""
@@ -46,6 +47,16 @@ def make_probe(
     fingerprint = stage.run.fingerprint
     shape = shape_of(str(fingerprint.model), fingerprint.revision) if scored else None
     return Probe(format=FORMAT, answers=list(answers.values()), shape=shape, texts=texts)
+
+
+def add_short_answers(probe: Probe, stage: StageEvidence) -> None:
+    """Keep the stage's answers that are short, for the records that the probe lacks."""
+    known = probe.answer_texts
+    short = [o for o in stage.main.answered if o.output_chars <= _SHORT_CHARS and o.id not in known]
+    if 2 * len(short) >= len(stage.main.ids) - len(known) and short:
+        chosen = sorted(short, key=lambda each: sample_key(each.id))[: max(0, SAMPLE - len(known))]
+        more = {each.id: each.text for each in stage.transcripts(chosen)}
+        probe.short_answers = {**(probe.short_answers or {}), **more}
 
 
 def score_the_baselines_probe(run: Run, engine: EngineHandle, sample: Sequence[Kept]) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from pytest_batchgpu.analysis.flaws import marks_of
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.load import summarise_load
 from pytest_batchgpu.evidence.run import Stage
@@ -83,17 +84,20 @@ class Recorder:
     @contextmanager
     def measuring(self, stage: Stage, step: Step) -> Iterator[None]:
         """Add a step to its stage, and sample the block. An error leaves the step unfinished."""
-        stage.steps.append(step)
+        if not any(each is step for each in stage.steps):  # A gathered step runs in rounds.
+            stage.steps.append(step)
+        step.finished = False
         self._writer.save()
         with self._sampler.measure() as measurement:
-            step.started_s = self._sampler.now()
+            started_s = self._sampler.now()
+            step.started_s = step.started_s or started_s
             cpu = time.process_time()
             try:
                 yield
             finally:
                 ended = max((o.ended_s for o in step.outcomes), default=self._sampler.now())
-                step.elapsed_s = max(ended - step.started_s, 1e-6)
-                wall_s = self._sampler.now() - step.started_s
+                step.elapsed_s += max(ended - started_s, 1e-6)
+                wall_s = self._sampler.now() - started_s
                 step.harness_cpu = (time.process_time() - cpu) / wall_s
         step.usage = measurement.summary
         self._watchdog.check()
@@ -111,7 +115,9 @@ class Recorder:
         engine: EngineHandle,
     ) -> None:
         in_flight: dict[int, tuple[Task, Body]] = {}
-        wants_ids = self.kept_tokens.wanted and not step.kind.fresh_engines
+        wants_ids = self.kept_tokens.wanted and not (
+            step.kind.fresh_engines or step.kind.is_gathered
+        )
         routes: set[Route] = set()
 
         def bodies() -> Iterator[Body]:
@@ -165,13 +171,16 @@ class Recorder:
                 self._scoring_error = self._scoring_error or failure
         started = result.started - self._sampler.origin
         expected = self._workload.expected(record)
+        numbers = route_of(body).limit_field is None
+        whole_prompt = "\n\n".join(prompt)
+        marks = None if error or numbers else marks_of(body, whole_prompt, completion.every_choice)
         text = self._redact(text)
         return Transcript(
             stage=stage.number,
             step=step.name,
             id=task.id,
             text=text,
-            prompt=self._redact("\n\n".join(prompt)),
+            prompt=self._redact(whole_prompt),
             correct=score.correct,
             error=error and self._redact(error),
             latency_s=None if error else round(completion.latency_s, 6),
@@ -190,7 +199,8 @@ class Recorder:
             replica=completion.replica,
             model=completion.model and sys.intern(self._redact(completion.model)),
             asked_model=body.get("model"),
-            numbers=route_of(body).limit_field is None,
+            numbers=numbers,
+            marks=marks,
             thinking=thinking,
             fields=scorer.fields(score, record),
             lap=task.lap,

@@ -76,6 +76,7 @@ class StageScorer:
         self._redact = redact
         self._second_looks = 0
         self._on_padding_s = 0.0
+        self._done_in_main = 0
         self.of_main: dict[str, list[TokenScore]] = {}
         """The scores of the main step's answers, by id."""
 
@@ -94,6 +95,14 @@ class StageScorer:
         self._score(stage.main, began + allowed_s)
         stage.saved.scoring_s = self._now() - began
 
+    def score_more(self, seconds: float) -> bool:
+        """Go on with the main step's sample. Return whether any of it was left."""
+        began = self._now()
+        done = self._done_in_main
+        self._score(self._stage.main, began + seconds)
+        self._stage.saved.scoring_s += self._now() - began
+        return self._done_in_main > done
+
     def _now(self) -> float:
         """A clock that stops for padded prompts, whose time long_inputs.time_budget covers."""
         return time.monotonic() - self._on_padding_s
@@ -111,11 +120,13 @@ class StageScorer:
             found = None if for_the_probe else pair(outcome)
             return found is not None and found.before.text_hash == outcome.text_hash
 
-        tried = self._second_looks = 0
-        for group, unchanged in self._groups(sample, is_unchanged):
+        done = self._done_in_main if step.kind is MAIN else 0
+        tried = same = refused = self._second_looks = 0
+        for group, unchanged in self._groups(sample[done:], is_unchanged):
             if group and tried >= least and self._now() > deadline:
                 break
-            step.unchanged += unchanged
+            same += unchanged
+            done += len(group) + unchanged
             tried += len(group)
             asked_at = time.monotonic()
             found = self._engine.score([each.tokens for each in group])
@@ -125,13 +136,15 @@ class StageScorer:
                 if scores:
                     self._save(step, each, scores)
                 else:
-                    step.unscored += 1
+                    refused += 1
             label = f"stage {self._stage.number} {step.name}, scoring"
-            self._meter.show(label, tried + step.unchanged, len(sample))
-        if step.unscored:
-            # Only changed answers are scored. Scale the unchanged count by the share that was, to
-            # keep the rate unbiased.
-            step.unchanged = step.unchanged * (tried - step.unscored) // tried
+            self._meter.show(label, done, len(sample))
+        if step.kind is MAIN:
+            self._done_in_main = done
+        step.unscored += refused
+        # Only changed answers are scored. Scale the unchanged count by the share that was, to keep
+        # the rate unbiased.
+        step.unchanged += same * (tried - refused) // tried if refused else same
 
     def _makes_the_probe(self, step: Step) -> bool:
         """A probe needs scores of its own, and can use any answer, greedy or not."""
@@ -149,7 +162,7 @@ class StageScorer:
         unchanged = 0
         for each in sample:
             if is_unchanged(each.outcome):
-                unchanged += each.greedy
+                unchanged += 1
                 continue
             group.append(each)
             if len(group) == at_once or sum(_size(k.tokens) for k in group) >= _TOKENS_AT_ONCE:

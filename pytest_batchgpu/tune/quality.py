@@ -1,14 +1,18 @@
 """Judges a candidate's answers against the reference's, and tells a change from a loss."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.compare import compare_versions
-from pytest_batchgpu.checks.divergence import no_divergence
-from pytest_batchgpu.checks.margins import control_of, few_corrupt
-from pytest_batchgpu.checks.pairs import Pair, no_drop_between, pairing
-from pytest_batchgpu.checks.verdicts import all_of, failed
+from pytest_batchgpu.checks.divergence import divergence
+from pytest_batchgpu.checks.drops import drop_between
+from pytest_batchgpu.checks.findings import Part
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.checks.margins import control_of, corrupt_records
+from pytest_batchgpu.checks.pairs import Pair, pairing
+from pytest_batchgpu.checks.verdicts import decide, failed
 from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome
@@ -18,8 +22,6 @@ from pytest_batchgpu.settings.schema import Limits, Settings
 from pytest_batchgpu.stats import fisher
 
 _WHEN = "from the reference to this candidate"
-_TESTS = 5
-"""Accuracy, spoiled texts in the dataset and in the real input, corrupt tokens, and change."""
 
 
 class Change(NamedTuple):
@@ -37,29 +39,25 @@ class Quality(NamedTuple):
 
 def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) -> Quality:
     """Compare the last stage that each run has. Their records are the same, or the first ones."""
-    alpha = settings.limits.false_alarm_rate / _TESTS
+    judge = Judge.outside_a_stage(settings.limits, tests=2)
     pairs = _pairs(old.main.outcomes, new.main.outcomes)
-    answered = [pair for pair in pairs if not (pair.before.error or pair.after.error)]
-    if not answered:
+    if not (answered := [pair for pair in pairs if pair.is_answered]):
         return Quality(failed("No evidence: no record has an answer from both."), None)
     steady = not old.run.has_gold and old.run.fingerprint.is_greedy
-    accuracy = no_drop_between(pairs, alpha, _WHEN)
-    if old.run.has_gold:
-        drop = (
-            f"a drop of under {accuracy.limit * 100:.1f} points" if accuracy.limit else "any drop"
-        )
-        accuracy.unproven.append(
-            f"That it is as accurate as the reference: {drop} could be missed."
-        )
+    accuracy = drop_between(pairs, _WHEN, bounded=True)
+    if accuracy.margin:
+        # A tuner picks the fastest of many, so a drop that may be over the margin is not let by.
+        is_over = accuracy.harm.mean > accuracy.margin.size_in(settings.limits)
+        most = units.points(accuracy.bound)
+        claim = f"That it is as accurate as the reference: it may be up to {most} less so."
+        accuracy = replace(accuracy, is_past_limit=is_over, unproven=[claim])
     before, after = (Answers.of(stage, stage.main.outcomes) for stage in (old, new))
-    texts = compare_versions(
-        before, after, settings.limits, alpha, labels_are_steady=steady, when=_WHEN
-    )
-    real = _on_the_real_input(old, new, settings.limits, alpha)
-    loss = all_of([accuracy, texts, *real, *_no_corrupt_tokens(old, new, alpha)])
+    texts = compare_versions(before, after, settings.limits, labels_are_steady=steady, when=_WHEN)
+    real = _on_the_real_input(old, new, settings.limits)
+    loss = judge([accuracy, *texts, *real, *_corrupt_tokens(old, new)])
     probe = new.run.baseline_probe
     margins = new.run.probe_margins
-    if probe and margins and (drift := no_divergence(probe, margins, Limits(), alpha)).samples:
+    if probe and margins and (drift := judge([divergence(probe, margins, None)])).samples:
         loss.unproven += [claim.replace("baseline", "reference") for claim in drift.unproven]
         if drift.failed or not drift.unproven:
             return Quality(loss, _by_token_scores(drift, settings.tune.max_divergence))
@@ -68,7 +66,7 @@ def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) ->
             "That its answers have no wrong words, and no small drift from the reference's: only"
             " their texts were compared, for want of the same model, or of token scores."
         )
-    return Quality(loss, _by_text(old, new, answered, alpha, settings.tune.max_changed))
+    return Quality(loss, _by_text(old, new, answered, judge.level, settings.tune.max_changed))
 
 
 def _pairs(before: Iterable[Outcome], after: Iterable[Outcome]) -> list[Pair]:
@@ -76,20 +74,18 @@ def _pairs(before: Iterable[Outcome], after: Iterable[Outcome]) -> list[Pair]:
     return [Pair(controls[outcome.id], outcome, 0) for outcome in after if outcome.id in controls]
 
 
-def _on_the_real_input(
-    old: StageEvidence, new: StageEvidence, limits: Limits, alpha: float
-) -> Iterator[Verdict]:
+def _on_the_real_input(old: StageEvidence, new: StageEvidence, limits: Limits) -> Iterator[Part]:
     """Compare the soaks' texts. A setting can harm only prompts that are unlike the dataset's."""
     before, after = map(_first_lap_of_the_soak, (old, new))
     if old.run.real_input and after.shared_with(before):
         steady = old.run.fingerprint.is_greedy
         when = f"{_WHEN}, on window.input"
-        texts = compare_versions(before, after, limits, alpha, labels_are_steady=steady, when=when)
-        texts.unproven.append(
+        yield from compare_versions(before, after, limits, labels_are_steady=steady, when=when)
+        claim = (
             "That its answers to window.input have not drifted from the reference's: those were"
             " compared by their text alone."
         )
-        yield texts
+        yield decide(True, "", unproven=[claim])
 
 
 def _first_lap_of_the_soak(stage: StageEvidence) -> Answers:
@@ -97,11 +93,11 @@ def _first_lap_of_the_soak(stage: StageEvidence) -> Answers:
     return Answers.of(stage, (each for soak in soaks for each in soak.outcomes if not each.lap))
 
 
-def _no_corrupt_tokens(old: StageEvidence, new: StageEvidence, alpha: float) -> Iterator[Verdict]:
+def _corrupt_tokens(old: StageEvidence, new: StageEvidence) -> Iterator[Part]:
     """A fault at every batch size is in the candidate's own control too, so use the reference's."""
     steps = [step for step in new.ramp_so_far if step.scores]
     if control := control_of(old):
-        yield from (few_corrupt(s, control, alpha / len(steps), "the reference") for s in steps)
+        yield from (corrupt_records(s, control, "the reference") for s in steps)
 
 
 def _by_token_scores(drift: Verdict, allowed: float) -> Change | None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from pytest_batchgpu.checks.findings import ACCURACY_DROP
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.tune.quality import judge_quality
 from pytest_batchgpu.tune.runs import CandidateRun
@@ -22,6 +23,8 @@ class Row(Struct, kw_only=True):
     """Its speed over the reference's."""
     batch_size: int | None = None
     accuracy: float | None = None
+    accuracy_drop: float | None = None
+    """The most that it can be below the reference's, at 95% confidence."""
     answers: str = ""
     """In a few words, how they compare with the reference's."""
     p99_s: float | None = None
@@ -69,9 +72,10 @@ def row_of(name: str, tried: CandidateRun, reference: CandidateRun, settings: Se
         return row
     loss, change = judge_quality(reference.last_stage, stage, settings)
     row.unproven = [*loss.unproven, *row.unproven]
+    row.accuracy_drop = loss.bounds.get(ACCURACY_DROP.name)
     if loss.failed:
         row.verdict = "fail"
-        row.answers = "worse"
+        row.answers = "worse" if loss.verdict == "fail" else "may be worse"
         row.findings.append(loss.message)
     elif row.verdict == "pass":
         row.answers = change.short if change else "hold"

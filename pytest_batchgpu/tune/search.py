@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pytest_batchgpu import units
 from pytest_batchgpu.errors import EngineError, OutOfTime
 from pytest_batchgpu.evidence.tuning import Pace
 from pytest_batchgpu.plan.planner import with_batch_size
@@ -105,6 +106,9 @@ class Search:
                 f"Use {name} at batch {size}. In a second run it was {row.gain:.2f} ± {error:.2f}"
                 " times as fast as the reference, and its answers held."
             )
+            if row.accuracy_drop is not None:
+                most = units.points(row.accuracy_drop)
+                result.reason += f" With 95% confidence, accuracy fell by at most {most}."
             return
         result.reason = f"{name} seemed faster, but a second run did not confirm it."
         if row.verdict == "not tried":

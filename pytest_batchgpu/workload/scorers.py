@@ -13,7 +13,7 @@ from pytest_batchgpu.files.lines import read_text
 from pytest_batchgpu.files.nested import canonical, leaves, parse_json
 from pytest_batchgpu.routes.schemas import validator_for
 from pytest_batchgpu.routes.thoughts import visible_part
-from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.schema import Scoring, Settings
 from pytest_batchgpu.text import did_you_mean, one_line
 from pytest_batchgpu.workload.math_scorer import math_scorer
 from pytest_batchgpu.workload.numbers import (
@@ -34,14 +34,7 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
     if ":" in name:
         return imported_scorer(name)
     options = settings.scoring
-    rules: dict[str, Callable[[], tuple[Reader, Reader]]] = {
-        "numeric": lambda: (_number(extract_number), _number(parse_gold)),
-        "exact": lambda: (_exact, _exact),
-        "regex": lambda: (_regex(options.pattern), _exact),
-        "json": lambda: (_json(options.schema), _canonical_json),
-        "lm-eval-strict": lambda: (_lm_eval_strict, _lm_eval_form),
-        "lm-eval-flexible": lambda: (_lm_eval_flexible, _lm_eval_form),
-    }
+    rules = _rules(options)
     if name not in (known := [*rules, "math", *extensions.installed("scorers")]):
         raise InputError(f"There is no scorer {name!r}. {did_you_mean(name, known)}")
     for option, owner in (("pattern", "regex"), ("schema", "json")):
@@ -66,6 +59,24 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
 
 
 Reader = Callable[[str], str | None]
+
+
+def reader_of(name: str | None, options: Scoring) -> Reader | None:
+    """Return how a built-in scorer reads an answer. Any other scorer needs a dataset's record."""
+    rules = _rules(options)
+    return rules[name]()[0] if name in rules else None
+
+
+def _rules(options: Scoring) -> dict[str, Callable[[], tuple[Reader, Reader]]]:
+    """Return what makes each scorer's two readers: of an output, and of a gold answer."""
+    return {
+        "numeric": lambda: (_number(extract_number), _number(parse_gold)),
+        "exact": lambda: (_exact, _exact),
+        "regex": lambda: (_regex(options.pattern), _exact),
+        "json": lambda: (_json(options.schema), _canonical_json),
+        "lm-eval-strict": lambda: (_lm_eval_strict, _lm_eval_form),
+        "lm-eval-flexible": lambda: (_lm_eval_flexible, _lm_eval_form),
+    }
 
 
 def _number(read: Callable[[str], Decimal | None]) -> Reader:

@@ -5,19 +5,20 @@ import json
 import torch
 import transformers
 
+from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.measures.definition import Terms
 from pytest_batchgpu.checks.measures.distance import DISTANCE
-from pytest_batchgpu.checks.verdicts import all_of
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.reader import read
 from pytest_batchgpu.routes.table import EMBEDDINGS, SCORE
 from tests.benchmarks.common import show
+from tests.evidence import last_stage
 from tests.support import DATA, read_jsonl
 
 QUESTIONS = [row["question"] for row in read_jsonl(DATA / "gsm8k" / "test.jsonl")[:500]]
 TEMPLATED = [f"Where is order {1000 + n}?" for n in range(500)]
-ALPHA = 1e-4
+JUDGE = Judge.of(last_stage(through=3))
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
@@ -48,7 +49,7 @@ def answers(name, texts, dtype, batch_size):
 def judge(texts, before, after):
     rows = enumerate(zip(texts, before, after, strict=True))
     pairs = [TextPair(str(n), *each) for n, each in rows]
-    return all_of(DISTANCE.judge(pairs, Terms(when="", alpha=ALPHA)))
+    return JUDGE(DISTANCE.judge(pairs, Terms(when="")))
 
 
 table = [["model", "texts", "healthy", "median distance", "2% swapped"]]

@@ -8,18 +8,17 @@ import sys
 
 from msgspec import structs
 
-from pytest_batchgpu.checks.gates.fidelity import level_at
-from pytest_batchgpu.checks.margins import Control, by_token_scores
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.checks.margins import Control, corrupt_records, drift
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.reader import read_run
-from pytest_batchgpu.evidence.stage import StageEvidence
 from tests.benchmarks import damage
 from tests.benchmarks.common import VLLM_ARGUMENTS, scratch_project, show, vllm_settings
-from tests.evidence import make_run
+from tests.evidence import last_stage
 from tests.support import MODEL, stages
 
 TRIALS, RECORDS, CONTROLS, TOKENS = 2000, 500, 50, 32
-ALPHA = level_at(StageEvidence(make_run(), 3))
+JUDGE = Judge.of(last_stage(through=3))
 TASKS = "Describe|Explain|Write a story about|Write an advert for|Give advice on"
 PLACES = "Japan|winter|the desert|a big city|the year 1900|a village|space|a school|Peru|the rain"
 THINGS = "bread|bicycles|gardens|music|doctors|trains|football|coffee|bridges|newspapers"
@@ -76,7 +75,7 @@ def failure_rate(control, loaded, corrupted):
         )
         step = structs.replace(loaded, scores=scores, unchanged=RECORDS - len(scores))
         controls = Control.of(draw(control.scores, k=CONTROLS), control.batch_size, None)
-        failures += by_token_scores(step, controls, ALPHA).failed
+        failures += JUDGE([corrupt_records(step, controls), drift(step, controls)]).failed
     return failures / TRIALS
 
 

@@ -1,10 +1,9 @@
-"""The scorer's speed, and how often each accuracy rule fails a run."""
+"""The scorer's speed, and how often a bad spell fails a soak."""
 
 import timeit
 
 from pytest_batchgpu.workload.numbers import extract_number
 from tests.benchmarks.common import show
-from tests.checks.simulation import failure_rates
 from tests.checks.soaks import failures, noisy_soak
 from tests.support import DATA, read_jsonl
 
@@ -37,12 +36,6 @@ for piece in [
     small, large = (seconds([piece * (size // len(piece))]) for size in (10**5, 10**6))
     rows.append([repr(piece), f"{1000 * large:.0f}", f"{large / small:.1f}"])
 show(*rows)
-
-healthy, harmed = failure_rates(2000, drop=0), failure_rates(2000, drop=0.03)
-show(
-    ["rule", "fails a healthy run", "catches 3 points"],
-    *([rule, f"{healthy[rule]:.1%}", f"{harmed[rule]:.1%}"] for rule in healthy),
-)
 
 rows = [["wrong answers in a row", "soaks", "failed"]]
 for spell, soaks in [(0, 1000), (15, 200), (30, 200)]:

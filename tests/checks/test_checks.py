@@ -12,7 +12,7 @@ from pytest_batchgpu.evidence.samples import Usage
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.summary import baseline_of
-from tests.checks.simulation import failure_rates
+from tests.checks.simulation import share_passed, with_gold
 from tests.evidence import add_step, last_stage, make_run, outcome
 from tests.support import stages
 
@@ -20,11 +20,11 @@ ONE = stages((100, 10))
 
 
 def test_healthy_runs_fail_at_most_once_in_a_hundred():
-    assert failure_rates(2000, drop=0)["accuracy_drop"] <= 0.01
+    assert share_passed(lambda seed: with_gold(seed, flips=0.04), 300) >= 0.99
 
 
-def test_a_three_point_drop_is_caught_by_stage_4():
-    assert failure_rates(2000, drop=0.03)["accuracy_drop"] >= 0.85
+def test_a_three_point_drop_seldom_passes_stage_3():
+    assert share_passed(lambda seed: with_gold(seed, flips=0.04, drop=0.03), 100) <= 0.1
 
 
 @pytest.mark.parametrize("name", built_in_gates())

@@ -9,14 +9,12 @@ from pytest_batchgpu.checks.compare import compare
 from pytest_batchgpu.checks.measures.definition import Terms
 from pytest_batchgpu.evidence.probe import shortened
 from pytest_batchgpu.routes.sketch import sketch_of
-from tests.evidence import answers
-
-ALPHA = 1e-4
+from tests.evidence import JUDGE, answers
 
 
 def judge(before, after, kept=str):
     sides = ([kept(sketch_of("embedding", rows)) for rows in side] for side in (before, after))
-    return compare(*map(answers, sides), Terms(when="", alpha=ALPHA))
+    return JUDGE(compare(*map(answers, sides), Terms(when="")))
 
 
 @pytest.mark.parametrize(("lines", "vectors"), [(500, 1), (100, 5), (20, 100)])
@@ -43,6 +41,6 @@ def test_a_late_argument_must_agree_if_all_before_it_do():
         return json.dumps({"name": "book_trip", "arguments": fields | {"amount": amount}})
 
     before, after = (answers(call(n, n + shift) for n in range(100)) for shift in (0, 1))
-    verdict = compare(before, after, Terms(when="", alpha=ALPHA, labels_are_steady=True))
+    verdict = JUDGE(compare(before, after, Terms(when="", labels_are_steady=True)))
     assert verdict.failed
     assert "kept the field arguments.amount" in verdict.message

@@ -8,8 +8,8 @@ import pytest
 
 from pytest_batchgpu import checks
 from pytest_batchgpu.checks.compare import compare_versions
-from pytest_batchgpu.checks.divergence import no_divergence
-from pytest_batchgpu.checks.margins import Control, by_token_scores
+from pytest_batchgpu.checks.divergence import divergence
+from pytest_batchgpu.checks.margins import Control, corrupt_records, drift
 from pytest_batchgpu.checks.table import gates_at
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.probe import Probe, ProbeAnswer
@@ -18,10 +18,8 @@ from pytest_batchgpu.evidence.steps import Step, Transcript
 from pytest_batchgpu.evidence.upgrade import upgrade_run
 from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.workload.decoding import is_all_text, is_plainly_greedy
-from tests.evidence import answers, last_stage, make_run
+from tests.evidence import JUDGE, answers, last_stage, make_run
 from tests.support import read_jsonl, stages
-
-ALPHA = 1e-4
 
 
 @pytest.fixture
@@ -122,7 +120,7 @@ def test_answers_that_are_new_each_time_pass_and_claim_no_sensitivity(judge, out
 
 def test_another_model_may_write_in_another_style(outputs):
     old, new = outputs("gpt3-175b-labelled")[:64], outputs("llama-3.1-405b-host-a")[:64]
-    verdict = compare_versions(answers(old), answers(new), Limits(), ALPHA, labels_are_steady=False)
+    verdict = JUDGE(compare_versions(answers(old), answers(new), Limits(), labels_are_steady=False))
     assert not verdict.failed
 
 
@@ -166,7 +164,7 @@ def test_junk_in_place_of_a_label_fails_and_a_full_stop_after_it_does_not(judge)
 def test_answers_that_are_all_replaced_since_the_baseline(outputs, allowed):
     for old in (outputs("llama-3.1-405b-host-a")[:64], ["billing"] * 64):
         new, limits = answers(["I cannot help."] * 64), Limits(max_spoiled=allowed)
-        verdict = compare_versions(answers(old), new, limits, ALPHA, labels_are_steady=True)
+        verdict = JUDGE(compare_versions(answers(old), new, limits, labels_are_steady=True))
         assert verdict.failed == (allowed is None)
 
 
@@ -197,7 +195,8 @@ def scores(count, chance, noise=0.1, tail=0.0):
 
 def fails(control, loaded):
     step = Step(name="main", batch_size=50, ids=[], scores=loaded)
-    return by_token_scores(step, Control.of(control, 10, None), ALPHA).failed
+    control = Control.of(control, 10, None)
+    return JUDGE([corrupt_records(step, control), drift(step, control)]).failed
 
 
 @pytest.mark.parametrize("noise", [1e-6, 0.1, 1.0], ids=["float32", "bfloat16", "a penalty"])
@@ -248,7 +247,7 @@ def test_a_broad_drift_fails_though_no_token_is_far_behind():
 def test_divergence_from_a_probe(own, new, records, failed):
     answers = [ProbeAnswer(id=str(n), text="", margins=[own] + [0] * 61) for n in range(32)]
     margins = {str(n): [own, new * (n < records)] + [0] * 60 for n in range(32)}
-    verdict = no_divergence(Probe(format=1, answers=answers), margins, Limits(), ALPHA)
+    verdict = JUDGE([divergence(Probe(format=1, answers=answers), margins, None)])
     assert verdict.failed == failed
 
 
@@ -256,7 +255,7 @@ def test_divergence_from_a_probe(own, new, records, failed):
 def test_a_probe_of_short_answers_does_not_prove_the_model_unchanged(tokens, doubts):
     answers = [ProbeAnswer(id=str(n), text="", margins=[0] * tokens) for n in range(32)]
     margins = {answer.id: answer.margins for answer in answers}
-    verdict = no_divergence(Probe(format=1, answers=answers), margins, Limits(), ALPHA)
+    verdict = JUDGE([divergence(Probe(format=1, answers=answers), margins, None)])
     assert not verdict.failed
     assert sum("only 96 tokens" in claim for claim in verdict.unproven) == doubts
 

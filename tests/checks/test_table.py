@@ -5,8 +5,10 @@ import pkgutil
 import pytest
 
 from pytest_batchgpu import checks
-from pytest_batchgpu.checks.table import alpha_of, built_in_gates, refuse_unchecked_limits
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.checks.table import built_in_gates, gates_at, refuse_unchecked_limits
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.evidence.stage import asked_stages
 from pytest_batchgpu.plan.steps import STEPS
 from pytest_batchgpu.settings.schema import Limits
 from tests.evidence import make_run
@@ -43,8 +45,12 @@ def test_a_limit_that_no_stage_would_check_is_refused(settings, message):
         refuse_unchecked_limits(make_run(stage=stages((10, 2)), **settings))
 
 
-@pytest.mark.parametrize(
-    ("through", "settings", "tests"), [(1, {}, 13), (4, {}, 13), (4, {"reuse": True}, 15)]
-)
-def test_the_budget_is_split_over_the_whole_plan(through, settings, tests):
-    assert alpha_of(make_run(through=through, **settings)) == 0.01 / tests
+@pytest.mark.parametrize("settings", [{}, {"reuse": True}, {"stage": stages((9, 3), (9, 9))}])
+def test_the_levels_of_all_gates_add_up_to_the_budget(settings):
+    run = make_run(**settings)
+    spent = 0
+    for stage in asked_stages(run):
+        judge = Judge.of(stage)
+        spent += judge.level * sum(gate.tests_at(stage) for gate in gates_at(stage))
+        spent += 2 * (judge.level_of_bounds or 0)  # Accuracy, and bad records.
+    assert spent == pytest.approx(0.01)

@@ -1,8 +1,12 @@
 """Enough answers are right."""
 
+from collections.abc import Iterator
+
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.breakdown import floors_met, parts_of
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.findings import Part
+from pytest_batchgpu.checks.judge import judge_steps
 from pytest_batchgpu.checks.shares import (
     ShareLimit,
     interval,
@@ -10,9 +14,7 @@ from pytest_batchgpu.checks.shares import (
     share_within,
     thinking_advice,
 )
-from pytest_batchgpu.checks.stretches import stretch_tests
-from pytest_batchgpu.checks.table import alpha_of
-from pytest_batchgpu.checks.verdicts import all_of, each_step, failed, skipped
+from pytest_batchgpu.checks.verdicts import decide, failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -24,22 +26,18 @@ DEFAULT_FLOOR = 0.1
 _FLOORS = ["min_accuracy", "min_field_accuracy", "min_class_accuracy"]
 
 
-def _tests(stage: StageEvidence) -> int:
-    return stretch_tests(stage) * (1 + len({*_floors_set(stage)} - {"min_accuracy"}))
-
-
 def _floors_set(stage: StageEvidence) -> list[str]:
     return [name for name in _FLOORS if getattr(stage.limits, name) is not None]
 
 
-@gate(tests=_tests, limits=_FLOORS, rank=40)
+@gate(limits=_FLOORS, gathers=True, rank=40)
 def accuracy(stage: StageEvidence) -> Verdict:
     """The share of right answers reaches ``min_accuracy``, in every step and stretch of a soak.
 
     So does each field and each class that has a floor of its own.
     """
     if stage.run.has_gold:
-        return each_step(stage, lambda step: _above_floor(stage, step.unpadded))
+        return judge_steps(stage, lambda step: _above_floor(stage, step.unpadded))
     if floors := _floors_set(stage):
         return failed(
             f"gates.{floors[0]} is set, but the dataset has no gold answers."
@@ -51,13 +49,14 @@ def accuracy(stage: StageEvidence) -> Verdict:
     )
 
 
-def _above_floor(stage: StageEvidence, step: Step) -> Verdict:
+def _above_floor(stage: StageEvidence, step: Step) -> Iterator[Part]:
     if step.scored < 1:
-        return skipped(
+        yield skipped(
             "Its records have no gold answers.",
             f"That the answers in the {step.name} step are right: window.input has no gold"
             " answers, so only their format and length were judged.",
         )
+        return
     asked = stage.limits.min_accuracy
     if asked is None and stage.limits.min_field_accuracy is not None:
         asked = 0.0  # With many fields, a healthy model may get no record wholly right.
@@ -65,18 +64,17 @@ def _above_floor(stage: StageEvidence, step: Step) -> Verdict:
     name = f"the {'default ' if asked is None else ''}floor of {units.share(floor)}"
     fix = thinking_advice(step) or _by_field(step)
     rule = ShareLimit("Accuracy", lambda o: o.correct, floor, name, is_floor=True, fix=fix)
-    whole = share_within(stage, step, rule, step.correct, step.scored)
-
+    yield share_within(stage, step, rule, step.correct, step.scored)
     low, high = interval(step, step.correct, step.scored)
     if step.kind is MAIN and low < floor <= step.correct / step.scored:
-        whole.message += "\nThis is not yet proof: the interval reaches below the floor."
-        if stage.is_last:
-            whole.unproven.append(
-                f"That accuracy reaches {units.share(floor)}: {step.scored:,} records leave"
-                f" it between {units.share(low)} and {units.share(high)}."
-            )
-    alpha = alpha_of(stage.run)
-    return all_of([whole, *share_in_stretches(step, rule, alpha), *floors_met(stage, step, alpha)])
+        claim = (
+            f"That accuracy reaches {units.share(floor)}: {step.scored:,} records leave"
+            f" it between {units.share(low)} and {units.share(high)}."
+        )
+        doubt = "This is not yet proof: the interval reaches below the floor."
+        yield decide(True, doubt, unproven=[claim] if stage.is_last else [])
+    yield from share_in_stretches(step, rule)
+    yield from floors_met(stage, step)
 
 
 def _by_field(step: Step) -> str:

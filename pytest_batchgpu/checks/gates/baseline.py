@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.drops import drop_in, measure_of
 from pytest_batchgpu.checks.first_rules import good_by_first_rules, needs_the_first_rules
-from pytest_batchgpu.checks.pairs import describe, mcnemar_verdict, measure_of
-from pytest_batchgpu.checks.table import alpha_since_a_baseline
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.checks.pairs import describe
 from pytest_batchgpu.checks.verdicts import Show, all_of, decide, failed, skipped
 from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.baseline import (
@@ -15,6 +16,7 @@ from pytest_batchgpu.evidence.baseline import (
     BaselineStage,
 )
 from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.conditions import NAMES_A_BASELINE
@@ -34,7 +36,9 @@ ALLOWANCES = {
 @gate(
     requires=NAMES_A_BASELINE,
     applies=lambda stage: stage.run.baseline is not None,
+    tests=1,
     limits=list(ALLOWANCES),
+    gathers=True,
     rank=140,
 )
 def baseline(stage: StageEvidence) -> Verdict:
@@ -48,26 +52,30 @@ def baseline(stage: StageEvidence) -> Verdict:
     now = next(each for each in new.stages if each.stage == stage.number)
     before = old.counterpart(now)
     if before is None:
+        if stage.limits.max_accuracy_drop is not None and not Judge.of(stage).can_wait:
+            return failed(
+                "gates.max_accuracy_drop cannot be checked: the baseline lacks this stage."
+            )
         return skipped(
             f"The baseline has no stage with these {now.records:,} records.",
             f"That stage {stage.number} holds against the baseline: it has no such stage.",
         )
-    was_good = {id_ for id_, flag in zip(main.ids, before.good, strict=True) if flag == "1"}
-    lost = [outcome for outcome in main.outcomes if outcome.id in was_good and not outcome.good]
-    examples = [describe(outcome) for outcome in lost[:5]]
-    alpha = alpha_since_a_baseline(stage.limits, new.through)
-    return no_regression(old, new, now, stage.limits, alpha, examples)
+    return no_regression(old, new, now, Judge.of(stage), stage.gathered.outcomes, main.ids)
 
 
 def no_regression(
     old: Baseline,
     new: Baseline,
     now: BaselineStage,
-    limits: Limits,
-    alpha: float,
-    examples: Sequence[str] = (),
+    judge: Judge,
+    outcomes: Sequence[Outcome] = (),
+    ids: Sequence[str] = (),
 ) -> Verdict:
-    """Judge the stage ``now`` of ``new``, which must have a counterpart in ``old``."""
+    """Judge the stage ``now`` of ``new``, which must have a counterpart in ``old``.
+
+    A run has the stage's ``outcomes``, repeats included, and the ``ids`` of its records in order.
+    """
+    limits = judge.limits
     before = old.counterpart(now)
     assert before, "refuse_unless_comparable comes first"
     rescored = []
@@ -75,11 +83,22 @@ def no_regression(
         rescored = [*filter(None, map(good_by_first_rules, (old, new), (before, now)))]
     by_first_rules = len(rescored) == 2
     goods = rescored if by_first_rules else [before.good, now.good]
-    flags = [(a == "1", b == "1") for a, b in zip(*goods, strict=True)]
+    names = ids or map(str, range(now.records))
+    flags = [(id_, a == "1", b == "1") for id_, a, b in zip(names, *goods, strict=True)]
+    was_good = {id_: was for id_, was, _ in flags}
+    lost = [each for each in outcomes if was_good.get(each.id) and not each.good]
+    again = [o for o in outcomes if o.lap and o.record_id in was_good and not by_first_rules]
+    flags += [(each.record_id, was_good[each.record_id], each.good) for each in again]
     measure = measure_of(bool(new.has_gold))
-    accuracy = mcnemar_verdict(
-        flags, alpha, measure=measure, when="since the baseline", examples=examples
+    found = drop_in(
+        flags,
+        measure=measure,
+        when="since the baseline",
+        examples=map(describe, lost[:5]),
+        bounded=True,
+        wants=None if by_first_rules else "repeats",
     )
+    accuracy = judge([found])
     if by_first_rules:
         accuracy.message += "\nBoth runs were scored by the older one's rules."
     elif old.fingerprint.scorer != new.fingerprint.scorer:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.capacity import harness_was_slow
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.findings import Finding
+from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.slow_spells import TimeLimit, too_few_a_second, too_slow
-from pytest_batchgpu.checks.stretches import stretch_tests
-from pytest_batchgpu.checks.table import alpha_of
 from pytest_batchgpu.checks.tail import Tail, no_gross_tail
 from pytest_batchgpu.checks.verdicts import all_of, each_step, failed, skipped, within
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -55,7 +55,6 @@ _AT_THE_JOBS_BATCH_SIZE = Condition(
 
 
 @gate(
-    tests=stretch_tests,
     limits={
         **dict.fromkeys([*(each.setting for each in _PERCENTILES), "max_tail_ratio"], ALWAYS),
         "min_correct_per_s": _AT_THE_JOBS_BATCH_SIZE,
@@ -67,13 +66,13 @@ def latency(stage: StageEvidence) -> Verdict:
 
     A gross tail is a p99 of over a second, and over ``max_tail_ratio`` times the median.
     """
-    alpha = alpha_of(stage.run)
 
     def judge(step: Step) -> Verdict:
         control = stage.main if step.kind.hard_records else None
         whole = _in_time(step, stage.limits, control)
-        spells = [] if whole.failed else _slow_stretches(step, stage.limits, alpha)
-        return blame_a_slow_harness(all_of([whole, *spells, *_throughput(stage, step)]), step)
+        spells = [] if whole.failed else _slow_stretches(step, stage.limits)
+        verdict = Judge.of(stage)([whole, *spells, *_throughput(stage, step)])
+        return blame_a_slow_harness(verdict, step)
 
     return each_step(stage, judge)
 
@@ -166,8 +165,7 @@ def _throughput(stage: StageEvidence, step: Step) -> Iterator[Verdict]:
         yield from too_few_a_second(step, least)
 
 
-def _slow_stretches(step: Step, limits: Limits, alpha: float) -> list[Verdict]:
-    """Return a failure for each limit that a stretch of a soak misses."""
+def _slow_stretches(step: Step, limits: Limits) -> list[Finding]:
     if not step.kind.repeats_records:
         return []
     rules = [
@@ -177,4 +175,4 @@ def _slow_stretches(step: Step, limits: Limits, alpha: float) -> list[Verdict]:
     if checks_the_tail(step, limits):
         tail = Tail(step, limits)
         rules.append(TimeLimit(tail.adjusted_s, tail.limit_s, 99, "gates.max_tail_ratio"))
-    return [found for rule in rules for found in too_slow(step, rule, alpha / len(rules))]
+    return [found for rule in rules for found in too_slow(step, rule)]

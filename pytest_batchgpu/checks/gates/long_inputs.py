@@ -1,15 +1,18 @@
 """The longest prompts are read whole, and answered as well in a full batch as on a quiet engine."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.drops import drop_between, measure_of
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.gates.completeness import all_answered
 from pytest_batchgpu.checks.gates.latency import blame_a_slow_harness, checks_the_tail
-from pytest_batchgpu.checks.pairs import Pair, describe, measure_of, no_drop_between, pair_up
-from pytest_batchgpu.checks.table import alpha_of
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.checks.pairs import Pair, describe, pair_up
 from pytest_batchgpu.checks.tail import no_gross_tail
-from pytest_batchgpu.checks.verdicts import all_of, decide, failed, skipped, within
+from pytest_batchgpu.checks.verdicts import decide, failed, skipped, within
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -22,13 +25,15 @@ _MOST_CHARS_PER_TOKEN = 8
 """No tokenizer packs the filler tighter."""
 _LEAST_COUNTED = 0.9
 """The share of the filler's expected tokens that the engine has to count."""
+_ENOUGH_PADDED = 20
+"""Fewer pairs cannot show even a loss of most answers."""
 _MORE_TIME = "Raise long_inputs.time_budget."
 
 
 @gate(
     requires=REHEARSES,
     steps=[LONG_INPUTS, LONG_CONTROL],
-    tests=2,
+    tests=1,
     limits=["max_long_p99"],
     rank=80,
 )
@@ -45,7 +50,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
     queue_s = padding.reading_s if padding else 0
     if quiet:
         queue_s = quiet.elapsed_s
-    verdicts = [
+    verdicts: list[Part] = [
         all_answered(stage, step),
         _in_time(stage, step, queue_s),
         *_read_whole(stage, step),
@@ -54,7 +59,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
     pairs = pair_up(stage, step)
     if others := [pair for pair in pairs if not pair.after.padded]:
         when = "in a batch with the longest prompts"
-        verdicts.append(no_drop_between(others, alpha_of(stage.run), when))
+        verdicts.append(drop_between(others, when))
     if quiet:
         verdicts += [
             _in_the_control(verdict)
@@ -66,7 +71,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
     elif padded:
         verdicts.append(skipped("Too few prompts were padded to pair.", _too_few(len(padded))))
         verdicts += _cost_of_padding(stage, padded, "in a full batch")
-    verdict = all_of(verdicts)
+    verdict = Judge.of(stage)(verdicts)
     summary = _what_ran(stage, step)
     verdict.message += f"\n{summary.message}"
     verdict.unproven += summary.unproven
@@ -121,18 +126,15 @@ def _read_whole(stage: StageEvidence, step: Step) -> Iterator[Verdict]:
             return
 
 
-def _padded_answers(stage: StageEvidence, pairs: list[Pair]) -> Iterator[Verdict]:
+def _padded_answers(stage: StageEvidence, pairs: list[Pair]) -> Iterator[Finding]:
     """Test both ways: the prompts are the same, so any difference is the engine's doing."""
     if not pairs:
         return
-    alpha = alpha_of(stage.run) / 2
-    verdict = no_drop_between(pairs, alpha, "when padded prompts ran in a full batch")
-    if verdict.limit is None and stage.run.has_gold:
-        verdict.unproven.append(_too_few(len(pairs)))
-    yield verdict
+    found = drop_between(pairs, "when padded prompts ran in a full batch")
+    are_few = len(pairs) < _ENOUGH_PADDED and stage.run.has_gold
+    yield replace(found, unproven=[_too_few(len(pairs))] if are_few else [])
     backwards = [Pair(after, before, size) for before, after, size in pairs]
-    if (other := no_drop_between(backwards, alpha, "when padded prompts ran by themselves")).failed:
-        yield other
+    yield replace(drop_between(backwards, "when padded prompts ran by themselves"), is_quiet=True)
 
 
 def _too_few(padded: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.checks.definition import gate
-from pytest_batchgpu.checks.table import alpha_of
+from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, failed, within
 from pytest_batchgpu.evidence.samples import Replica
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -31,7 +31,7 @@ def replicas(stage: StageEvidence) -> Verdict:
     if efficiency is not None:
         message += f" Their scaling efficiency is {units.share(efficiency)}."
     summary = decide(True, message, observed=efficiency, samples=len(main.outcomes))
-    alpha = alpha_of(stage.run) / (len(members) * len(stage.steps) or 1)
+    alpha = Judge.of(stage).level / (len(members) * len(stage.steps) or 1)
 
     def judge(step: Step) -> Verdict:
         found = [verdict for each in members for verdict in _judge(stage, step, each, alpha)]

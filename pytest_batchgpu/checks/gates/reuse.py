@@ -5,10 +5,12 @@ from msgspec import Struct, structs
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.drops import drop_between
+from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.gates.completeness import all_answered
-from pytest_batchgpu.checks.pairs import no_drop_between, pair_up
-from pytest_batchgpu.checks.table import alpha_of
-from pytest_batchgpu.checks.verdicts import all_of, decide, within
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.checks.pairs import pair_up
+from pytest_batchgpu.checks.verdicts import decide, within
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.conditions import STUDIES_REUSE
@@ -62,7 +64,7 @@ def mode_of(stage: StageEvidence, kind: StepKind) -> StudyMode:
 @gate(
     requires=STUDIES_REUSE,
     steps=list(MODES),
-    tests=len(MODES),
+    tests=1,
     limits=["min_reuse_speedup"],
     rank=130,
 )
@@ -76,7 +78,7 @@ def reuse(stage: StageEvidence) -> Verdict:
         f"Reuse took {units.duration(warm)} and reload {units.duration(fresh)}:"
         f" a speed-up of {speedup:.2f}."
     )
-    verdicts = [decide(True, message, observed=speedup, limit=least, samples=total)]
+    verdicts: list[Part] = [decide(True, message, observed=speedup, limit=least, samples=total)]
     if least is not None:
         verdicts.append(
             within("The speed-up", speedup, "min_reuse_speedup", least, units.number, total)
@@ -89,5 +91,5 @@ def reuse(stage: StageEvidence) -> Verdict:
                 structs.replace(complete, message=f"In {kind.name} mode: {complete.message}")
             )
         if pairs := pair_up(stage, step):
-            verdicts.append(no_drop_between(pairs, alpha_of(stage.run), when))
-    return all_of(verdicts)
+            verdicts.append(drop_between(pairs, when))
+    return Judge.of(stage)(verdicts)

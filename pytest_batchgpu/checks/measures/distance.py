@@ -4,35 +4,32 @@ The yardstick is the *spread*: the usual distance between the controls of two di
 Rounding moves an answer by a small share of that, and a swap by about all of it.
 """
 
-import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.harm import RARE, Harm
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.measures.definition import Flag, Measure, Terms, is_text
 from pytest_batchgpu.checks.verdicts import decide, failed
 from pytest_batchgpu.evidence.answers import TextPair
-from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.routes.sketch import Floats, Sketch, folded, sketch_in
-from pytest_batchgpu.stats import at_least
 from pytest_batchgpu.text import abbreviate
 
 FAR = 0.3
 DRIFT = 0.15
 _LEAST_SPREAD = 0.3
 """As a share of an answer's length. Rounding does not shrink when the records are alike."""
-_HEALTHY_RATE = 0.001
 _MANY_PROMPTS = 10
 
 _Sketched = tuple[TextPair, Sketch, Sketch | None]
 
 
-def _stayed_near(text_pairs: Sequence[TextPair], terms: Terms) -> Iterator[Verdict]:
-    kinds = _by_kind(text_pairs)
-    for each in kinds.values():
-        yield from _judge(each, terms.alpha / len(kinds), terms.when, terms.allowed)
+def _stayed_near(text_pairs: Sequence[TextPair], terms: Terms) -> Iterator[Part]:
+    for each in _by_kind(text_pairs).values():
+        yield from _moved(each, terms)
 
 
 def _flag_for(controls: Sequence[TextPair], _healthy: Sequence[TextPair]) -> Flag:
@@ -62,8 +59,8 @@ def _by_kind(text_pairs: Sequence[TextPair]) -> dict[str, list[_Sketched]]:
     return kinds
 
 
-def _judge(pairs: list[_Sketched], alpha: float, when: str, allowed: float) -> Iterator[Verdict]:
-    """Judge each vector or score by itself, so that one cannot hide among a request's many."""
+def _moved(pairs: list[_Sketched], terms: Terms) -> Iterator[Part]:
+    """Measure each vector or score by itself, so that one cannot hide among a request's many."""
     width = min(old.rows.shape[1] for _, old, _ in pairs)
     ids = []
     olds = []
@@ -85,35 +82,29 @@ def _judge(pairs: list[_Sketched], alpha: float, when: str, allowed: float) -> I
     moved = distances(after)
     far = [ids[place] for place in np.argsort(-moved) if moved[place] > FAR]
     usual = float(np.median(moved))
-    share = len(far) / total
-    enough = bisect.bisect(
-        range(total + 1), False, key=lambda count: at_least(count, total, _HEALTHY_RATE) <= alpha
-    )
+    harm = Harm.among(len(far), total)
     seen = float(np.mean(distances(np.roll(after, 1, axis=0)) > FAR))
-    least = max(enough / total, allowed)
-    visible = least / seen if least <= seen else None
-    ok = len(far) < enough or share <= allowed
     what = "score" if width == 1 else "vector"
-    message = (
-        f"By distance, {len(far):,} of {units.count(total, what)} moved far {when}: by over"
+    summary = (
+        f"By distance, {len(far):,} of {units.count(total, what)} moved far {terms.when}: by over"
         f" {FAR:.0%} of the usual distance between two records."
     )
-    if not ok:
-        message += (
-            f" That is more than rounding explains (id {abbreviate([*dict.fromkeys(far)], 3)})."
+    yield terms.of_bad_records(
+        Finding(
+            harm=harm,
+            tolerance=RARE,
+            summary=summary,
+            details=[f"  id {abbreviate([*dict.fromkeys(far)], 3)}"] if far else [],
+            wider_bound=harm.most() / seen if seen else 1,
         )
-    elif visible:
-        message += f" This could have seen {units.share(visible)} of them swapped."
-    yield decide(ok, message, observed=share, limit=visible, samples=total)
-
-    if ok and allowed < 1 / 2:
-        drift = f"The typical answer moved by {units.share(usual)} of it, against {DRIFT:.0%}."
-        yield decide(usual <= DRIFT, drift if usual <= DRIFT else f"{message} {drift}")
-    if (
-        len({pair.asked for pair, *_ in pairs}) >= _MANY_PROMPTS
-        and (after == after[0]).all()
-        and ok
-    ):
+    )
+    if terms.allowed < 1 / 2:
+        yield decide(
+            usual <= DRIFT,
+            f"The typical answer moved by {units.share(usual)} of the usual distance between two"
+            f" records, against {DRIFT:.0%}.",
+        )
+    if len({pair.asked for pair, *_ in pairs}) >= _MANY_PROMPTS and (after == after[0]).all():
         yield failed(f"All {len(pairs):,} records got the very same numbers, whatever their input.")
 
 

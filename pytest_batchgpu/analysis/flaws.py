@@ -1,0 +1,111 @@
+"""Looks at one answer by itself, with no control and no gold answer."""
+
+import re
+import zlib
+from collections.abc import Sequence
+
+from pytest_batchgpu.evidence.marks import Marks
+from pytest_batchgpu.routes.answer import CUT_OFF, Choice, text_of
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.thoughts import visible_part
+
+LABEL_CHARS = 40
+"""An answer up to this long may be a label."""
+_PROBE_CHARS = 16
+_LONGEST_UNIT = 2000
+_UNITS_TRIED = 4
+_SHORTEST_LOOP = 60
+_LONG_LOOP = 200
+_REPEATS_UNTIL_CUT_OFF = 4
+_REPEATS_TO_ITS_OWN_END = 10
+_VARIED_CHARS = 100
+_VARIED_TEMPERATURE = 0.5
+"""Samples that are this long, at this temperature, are hardly ever all the same."""
+_DATA = re.compile(r"[|\t\d]|[\]}],|,.*,")
+"""A repeated unit with one of these is a table's row, or a list's item."""
+_REFUSAL = re.compile(
+    r"\W*(?:(?:I(?:['\u2019]m| am) (?:\w+ )?sorry|Sorry|I apologi[sz]e|Unfortunately"
+    r"|As an AI[^,.]*)\W+(?:but )?)*"
+    r"I(?: cannot| can(?:['\u2019]| no)t| won['\u2019]t| will not"
+    r"|(?:['\u2019]m| am) (?:unable|not able) to)"
+    r" (?:help|assist|comply|fulfil|provide|answer|do th|support|engage|create|generate|continue)",
+    re.IGNORECASE,
+)
+_NO_MATCH = re.compile(
+    r"\b(?:no|not|none|nothing|\w+n['\u2019]t|cannot|unable)\b.{0,80}\b(?:match|found|find|relevant"
+    r"|mention|contain|detect|identif|appl(?:y|ies|icable)|present|state[ds]|specif|need|requir)",
+    re.IGNORECASE,
+)
+
+
+def marks_of(request: Body, prompt: str, choices: Sequence[Choice]) -> Marks:
+    """Look at an answer that has at least one choice. ``prompt`` is all of the request's text."""
+    whole = text_of(choices[0])
+    text = visible_part(whole).strip()
+    flaws = (_flaw_in(choice, prompt) for choice in choices)
+    return Marks(
+        prompt=_hash(prompt),
+        text=_hash(text),
+        flaw=next(filter(None, flaws), None),
+        is_a_refusal=bool(_REFUSAL.match(text)) and text not in prompt,
+        is_prose=len(text) > LABEL_CHARS and not _may_be_meant_for_many(text, prompt),
+        has_copies=_has_copies(request, choices) if len(choices) > 1 else None,
+    )
+
+
+def _hash(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def _may_be_meant_for_many(text: str, prompt: str) -> bool:
+    """Whether it is structured, or is a short sentence which says that nothing was found."""
+    if text.startswith(("{", "[", "```json")):
+        return True
+    return len(text) <= _LONG_LOOP and (
+        text.strip("\"'.") in prompt or bool(_NO_MATCH.search(text))
+    )
+
+
+def _has_copies(request: Body, choices: Sequence[Choice]) -> bool | None:
+    temperature = request.get("temperature")
+    is_cold = isinstance(temperature, int | float) and temperature < _VARIED_TEMPERATURE
+    first = choices[0].text
+    if is_cold or request.get("top_k") == 1 or len(first) < _VARIED_CHARS or first[0] in "{[":
+        return None
+    return all(choice.text == first for choice in choices)
+
+
+def _flaw_in(choice: Choice, prompt: str) -> str | None:
+    text = text_of(choice)
+    is_cut_off = choice.finish_reason == CUT_OFF
+    if _loops(text, prompt, is_cut_off=is_cut_off):
+        return "a loop"
+    whole_characters = text.rstrip("\ufffd") if is_cut_off else text  # A cut can split one.
+    if any(mark in whole_characters and mark not in prompt for mark in "\ufffd\0"):
+        return "broken characters"
+    return None
+
+
+def _loops(text: str, prompt: str, *, is_cut_off: bool) -> bool:
+    """Whether it ends on one unit over and over. One that ended by itself needs more repeats."""
+    if not is_cut_off:
+        text = text.rstrip('"`}] \n')
+    if len(text) < _SHORTEST_LOOP:
+        return False
+    probe = text[-_PROBE_CHARS:]
+    end = len(text)
+    for _ in range(_UNITS_TRIED):
+        end = text.rfind(probe, max(0, len(text) - _LONGEST_UNIT), end - 1) + _PROBE_CHARS
+        if end < _PROBE_CHARS:
+            return False
+        unit = text[end:]
+        repeats = _REPEATS_UNTIL_CUT_OFF
+        length = _SHORTEST_LOOP
+        if not is_cut_off:
+            repeats = _REPEATS_TO_ITS_OWN_END
+            length = max(length, min(_LONG_LOOP, len(text) // 2))
+        run = unit * max(repeats, -(-length // len(unit)))
+        if text.endswith(run):
+            is_data = not is_cut_off and _DATA.search(unit)
+            return not (is_data or run[len(unit) :].strip() in prompt) or run.isspace()
+    return False

@@ -1,0 +1,65 @@
+"""Measures a fall in a share of answers, such as the right ones, since their controls."""
+
+from collections.abc import Iterable, Sequence
+
+from pytest_batchgpu import units
+from pytest_batchgpu.analysis.harm import Harm
+from pytest_batchgpu.checks.findings import ACCURACY_DROP, Finding
+from pytest_batchgpu.checks.pairs import Pair, describe
+from pytest_batchgpu.evidence.verdict import Want
+
+ACCURACY = "Accuracy"
+FORMAT_VALIDITY = "Format validity"
+_EXAMPLES = 5
+_WORDS = {ACCURACY: ("wrong", "right"), FORMAT_VALIDITY: ("invalid", "valid")}
+
+Flags = tuple[str, bool, bool]
+"""A record's id, and whether its control and its answer are good."""
+
+
+def drop_in(
+    flags: Sequence[Flags],
+    *,
+    measure: str,
+    when: str,
+    examples: Iterable[str] = (),
+    bounded: bool = False,
+    wants: Want | None = None,
+) -> Finding:
+    """With ``bounded``, a drop in accuracy has to be ruled out down to its margin."""
+    harm = Harm.paired((id_, before - after) for id_, before, after in flags)
+    was, now = (sum(each[side] == 1 for each in flags) / len(flags) for side in (1, 2))
+    lost = sum(before > after for _, before, after in flags)
+    gained = sum(before < after for _, before, after in flags)
+    wrong, right = _WORDS.get(measure, ("bad", "good"))
+    again = f" ({len(flags):,} answers)" if len(flags) > harm.records else ""
+    summary = (
+        f"{measure} {'fell' if now < was else 'went'} from {units.share(was)} to"
+        f" {units.share(now)} {when}, on the same {units.count(harm.records, 'record')}{again}."
+        f" {lost:,} became {wrong} and {gained:,} became {right}."
+    )
+    if measure == FORMAT_VALIDITY:
+        summary += " That says nothing of their content."
+    margin = ACCURACY_DROP if bounded and measure == ACCURACY else None
+    return Finding(harm=harm, summary=summary, details=list(examples), margin=margin, wants=wants)
+
+
+def drop_between(pairs: Sequence[Pair], when: str, *, bounded: bool = False) -> Finding:
+    """Measure how many more answers became wrong than right. ``when`` says what changed."""
+    lost = [pair.after for pair in pairs if pair.before.good and not pair.after.good]
+    examples = [describe(outcome) for outcome in lost[:_EXAMPLES]]
+    if len(lost) > _EXAMPLES:
+        examples.append(f"  and {len(lost) - _EXAMPLES:,} more. records.jsonl has every text.")
+    return drop_in(
+        [(pair.after.record_id, pair.before.good, pair.after.good) for pair in pairs],
+        measure=measure_of(pairs[0].after.correct is not None),
+        when=when,
+        examples=examples,
+        bounded=bounded,
+        wants="pairs" if bounded else None,
+    )
+
+
+def measure_of(has_gold: bool) -> str:
+    """Name the share of outcomes that are ``good``."""
+    return ACCURACY if has_gold else FORMAT_VALIDITY

@@ -1,0 +1,66 @@
+"""What a measure found in some answers, before anything is decided about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from pytest_batchgpu.analysis.harm import Harm
+from pytest_batchgpu.evidence.verdict import Verdict, Want
+from pytest_batchgpu.settings.schema import DEFAULT_MAX_BAD_RECORDS, Limits
+
+
+class Margin(NamedTuple):
+    """The harm that a pass has to rule out."""
+
+    name: str
+    """Its key in a verdict's ``bounds``. Its setting is this, after "max_"."""
+    default: float
+
+    def asked_in(self, limits: Limits) -> float | None:
+        asked: float | None = getattr(limits, f"max_{self.name}")
+        return asked
+
+    def size_in(self, limits: Limits) -> float:
+        asked = self.asked_in(limits)
+        return self.default if asked is None else asked
+
+
+ACCURACY_DROP = Margin("accuracy_drop", 0.03)
+BAD_RECORDS = Margin("bad_records", DEFAULT_MAX_BAD_RECORDS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    harm: Harm
+    summary: str
+    """What was measured, in words that hold whatever the verdict."""
+    details: Sequence[str] = ()
+    """Advice and examples, which are shown unless it passes."""
+    tolerance: float = 0.0
+    """The harm that a healthy engine has too, or that a limit allows."""
+    is_limit: bool = False
+    """The tolerance is a limit, so an engine that is past it is no healthy one."""
+    is_past_limit: bool = False
+    """Its figure is on the wrong side of a limit, and no other step will settle that."""
+    margin: Margin | None = None
+    wider_bound: float | None = None
+    """In place of the harm's own bound, for a measure that cannot see every case."""
+    looks: int = 1
+    """It is the worst of so many."""
+    is_quiet: bool = False
+    """A pass is not worth a line."""
+    wants: Want | None = None
+    """The evidence that would settle it."""
+    observed: float | None = None
+    limit: float | None = None
+    """These two are for the verdict, if they are not the harm's mean and its margin."""
+    unproven: Sequence[str] = ()
+
+    @cached_property
+    def bound(self) -> float:
+        return min(1, self.harm.most() if self.wider_bound is None else self.wider_bound)
+
+
+Part = Finding | Verdict
+"""What a gate's rules yield. A rule that needs no statistics gives its verdict itself."""

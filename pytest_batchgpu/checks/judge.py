@@ -1,0 +1,167 @@
+"""Turns findings into verdicts. Only this module spends the false-alarm budget."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from msgspec import structs
+
+from pytest_batchgpu import units
+from pytest_batchgpu.checks.findings import Finding, Part
+from pytest_batchgpu.checks.table import tests_in
+from pytest_batchgpu.checks.verdicts import across_steps, all_of
+from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.evidence.steps import Step
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.plan.steps import MAIN, MORE
+from pytest_batchgpu.settings.schema import Limits
+
+_FOR_THE_BOUNDS = 0.65
+"""The share of the budget that goes to the findings whose bounds a pass states."""
+_IN_SIGHT = 0.3
+_IN_SIGHT_EARLY = 0.02
+"""More is gathered for harm that chance gives this seldom: at the claimed stage, and before it."""
+_MOST_RECORDS = 10**7
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Judges one gate's findings at one stage. They share its levels evenly."""
+
+    limits: Limits
+    level: float
+    level_of_bounds: float | None = None
+    """For the findings that have a margin, at the stage whose bounds a pass states."""
+    can_wait: bool = False
+    """A later stage will settle the margins."""
+
+    @classmethod
+    def of(cls, stage: StageEvidence) -> Self:
+        run = stage.run
+        budget = stage.limits.false_alarm_rate
+        level = budget * (1 - _FOR_THE_BOUNDS) / max(1, tests_in(run))
+        claimed = stage.ahead.claimed_number
+        bounds = 1 + run.has_gold + (run.has_gold and run.baseline is not None)
+        of_bounds = budget * _FOR_THE_BOUNDS / bounds if stage.number == claimed else None
+        return cls(stage.limits, level, of_bounds, can_wait=stage.number < claimed)
+
+    @classmethod
+    def outside_a_stage(cls, limits: Limits, comparisons: int = 1, *, tests: int = 1) -> Self:
+        """For one of several ``comparisons``, in each of which it is called ``tests`` times."""
+        budget = limits.false_alarm_rate / comparisons
+        return cls(limits, budget * (1 - _FOR_THE_BOUNDS) / tests, budget * _FOR_THE_BOUNDS)
+
+    @property
+    def earlier(self) -> "Judge":
+        """The same, for a stage before the last."""
+        return replace(self, level_of_bounds=None, can_wait=True)
+
+    def __call__(self, parts: Iterable[Part]) -> Verdict:
+        [verdict] = self.each([list(parts)])
+        return verdict
+
+    def each(self, groups: Sequence[Sequence[Part]]) -> list[Verdict]:
+        """Return a verdict for each group."""
+        # Pairs that are all alike could not have raised an alarm, so they need no share.
+        purses = [
+            self._purse(part)
+            for group in groups
+            for part in group
+            if isinstance(part, Finding) and not (part.harm.is_paired and part.harm.is_flat)
+        ]
+
+        def verdict(part: Part) -> Verdict:
+            if isinstance(part, Verdict):
+                return part
+            purse = self._purse(part)
+            return self._decide(part, purse / max(1, purses.count(purse)) / part.looks)
+
+        return [all_of(map(verdict, group)) for group in groups]
+
+    def _purse(self, finding: Finding) -> float:
+        if finding.is_limit:
+            return self.limits.false_alarm_rate
+        return (finding.margin and self.level_of_bounds) or self.level
+
+    def _decide(self, found: Finding, level: float) -> Verdict:
+        harm = found.harm
+        margin = found.margin.size_in(self.limits) if found.margin else None
+        asked = found.margin.asked_in(self.limits) if found.margin else None
+        verdict = Verdict(
+            verdict="pass",
+            message="" if found.is_quiet else found.summary,
+            observed=harm.mean if found.observed is None else found.observed,
+            limit=margin if found.limit is None else found.limit,
+            samples=harm.records,
+            bounds={found.margin.name: found.bound} if found.margin else {},
+            unproven=list(found.unproven),
+        )
+        # Harm within a margin that the user set is theirs to accept, once it is shown to be so.
+        is_accepted = asked is not None and harm.mean <= asked
+        if harm.p_value(found.tolerance) <= level and not is_accepted:
+            verdict.verdict = "fail"
+            why = [] if found.is_limit else ["That is more than harmless noise explains."]
+            verdict.message = "\n".join([" ".join([found.summary, *why]), *found.details])
+            verdict.unproven = []
+            return verdict
+        if margin is not None and found.bound <= margin:
+            return verdict
+        chance = 1.0 if is_accepted else harm.chance(found.tolerance)
+        misses_its_margin = asked is not None and not self.can_wait
+        if chance <= level or found.is_past_limit or misses_its_margin:
+            verdict.verdict = "inconclusive"
+            verdict.message = "\n".join([found.summary, self._doubt(found, level), *found.details])
+        elif chance > self._in_sight(found) / found.looks or harm.total < 2:
+            return verdict
+        elif not (found.is_limit or found.margin or self.can_wait) and chance <= _IN_SIGHT_EARLY:
+            verdict.unproven.append(f"That this is only noise: {found.summary}")
+        verdict.wants = [found.wants] if found.wants else []
+        return verdict
+
+    def _in_sight(self, finding: Finding) -> float:
+        return _IN_SIGHT if finding.margin and not self.can_wait else _IN_SIGHT_EARLY
+
+    def _doubt(self, found: Finding, level: float) -> str:
+        """Say why it is undecided, and how many records would decide it at the same rates."""
+        harm = found.harm
+        margin = found.margin.size_in(self.limits) if found.margin else found.tolerance
+        is_asked = found.margin is not None and found.margin.asked_in(self.limits) is not None
+        why = "Chance seldom gives that, but it is not yet proof."
+        if found.is_past_limit:
+            why = "That is not yet proof either way."
+        elif found.margin and is_asked:
+            why = (
+                f"Up to {units.share(found.bound)} is still possible, and"
+                f" gates.max_{found.margin.name} is {units.share(margin)}."
+            )
+        unseen = found.bound / max(harm.most(), 1e-9)
+        records = float(harm.records)
+        while (records := 1.2 * records) < _MOST_RECORDS:
+            more = harm.times(records / harm.records)
+            is_proof = more.p_value(found.tolerance) <= level and not (
+                is_asked and harm.mean <= margin
+            )
+            if is_proof or (found.margin and more.most() * unseen <= margin):
+                return f"{why} About {float(f'{records:.2g}'):,.0f} records would settle it."
+        return f"{why} No number of such records would settle it."
+
+
+def judge_steps(stage: StageEvidence, rules: Callable[[Step], Iterable[Part]]) -> Verdict:
+    """Apply a gate's rules to every step that it judges.
+
+    The main step comes with the answers that were gathered for it. Only it has margins, and only
+    it can be given more.
+    """
+
+    def parts_of(step: Step) -> list[Part]:
+        if step.kind is MAIN:
+            return list(rules(stage.gathered))
+        return [
+            replace(part, margin=None, wants=None)
+            if isinstance(part, Finding)
+            else structs.replace(part, wants=[])
+            for part in rules(step)
+        ]
+
+    steps = [step for step in stage.steps if step.kind is not MORE]
+    return across_steps(steps, Judge.of(stage).each(list(map(parts_of, steps))))
