@@ -102,7 +102,9 @@ class Finished:
 
     @property
     def failed(self):
-        return {(g["name"], g["stage"]) for g in self.report["gates"] if g["verdict"] == "fail"}
+        """The gates that failed or were inconclusive."""
+        gates = self.report["gates"]
+        return {(g["name"], g["stage"]) for g in gates if g["verdict"] in ("fail", "inconclusive")}
 
     def gate(self, name, stage=1):
         [found] = [g for g in self.report["gates"] if (g["name"], g["stage"]) == (name, stage)]

@@ -21,7 +21,7 @@ _REPEATS_TO_ITS_OWN_END = 10
 _VARIED_CHARS = 100
 _VARIED_TEMPERATURE = 0.5
 """Samples that are this long, at this temperature, are hardly ever all the same."""
-_DATA = re.compile(r"[|\t\d]|[\]}],|,.*,")
+_DATA = re.compile(r"[|\t\d]|[\]}\"'],|(?:true|false|null),")
 """A repeated unit with one of these is a table's row, or a list's item."""
 _REFUSAL = re.compile(
     r"\W*(?:(?:I(?:['\u2019]m| am) (?:\w+ )?sorry|Sorry|I apologi[sz]e|Unfortunately"

@@ -36,7 +36,7 @@ class Harm:
     @classmethod
     def among(cls, count: float, total: float, records: int | None = None) -> Self:
         """``count`` of ``total`` answers are harmed. Answers to the same record count as one."""
-        weight = min(1, records / total) if records else 1
+        weight = min(1, records / total) if records and total else 1
         return cls({1: count * weight, 0: (total - count) * weight})
 
     @classmethod

@@ -28,7 +28,8 @@ def drop_in(
 ) -> Finding:
     """With ``bounded``, a drop in accuracy has to be ruled out down to its margin."""
     harm = Harm.paired((id_, before - after) for id_, before, after in flags)
-    was, now = (sum(each[side] == 1 for each in flags) / len(flags) for side in (1, 2))
+    was = Harm.paired((id_, before) for id_, before, _ in flags).mean
+    now = max(0, was - harm.mean)
     lost = sum(before > after for _, before, after in flags)
     gained = sum(before < after for _, before, after in flags)
     wrong, right = _WORDS.get(measure, ("bad", "good"))

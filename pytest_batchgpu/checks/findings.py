@@ -43,6 +43,8 @@ class Finding:
     """The tolerance is a limit, so an engine that is past it is no healthy one."""
     is_past_limit: bool = False
     """Its figure is on the wrong side of a limit, and no other step will settle that."""
+    is_near_limit: bool = False
+    """It was past its limit before more was gathered. One lucky round must not end the search."""
     margin: Margin | None = None
     wider_bound: float | None = None
     """In place of the harm's own bound, for a measure that cannot see every case."""

@@ -21,6 +21,10 @@ _FOR_THE_BOUNDS = 0.65
 _IN_SIGHT = 0.3
 _IN_SIGHT_EARLY = 0.02
 """More is gathered for harm that chance gives this seldom: at the claimed stage, and before it."""
+_WORTH_A_WORD = 0.05
+_GROSS_MARGINS = 2
+_GROSS_WITHOUT_A_MARGIN = 0.25
+_LESS_DOUBT = 4
 _MOST_RECORDS = 10**7
 
 
@@ -41,7 +45,8 @@ class Judge:
         budget = stage.limits.false_alarm_rate
         level = budget * (1 - _FOR_THE_BOUNDS) / max(1, tests_in(run))
         claimed = stage.ahead.claimed_number
-        bounds = 1 + run.has_gold + (run.has_gold and run.baseline is not None)
+        under_load = stage.ahead.has_a_larger_batch * (1 + run.has_gold)
+        bounds = max(1, under_load + (run.has_gold and run.baseline is not None))
         of_bounds = budget * _FOR_THE_BOUNDS / bounds if stage.number == claimed else None
         return cls(stage.limits, level, of_bounds, can_wait=stage.number < claimed)
 
@@ -62,12 +67,14 @@ class Judge:
 
     def each(self, groups: Sequence[Sequence[Part]]) -> list[Verdict]:
         """Return a verdict for each group."""
-        # Pairs that are all alike could not have raised an alarm, so they need no share.
+        # Pairs that are all alike could not have raised an alarm, and a limit that nothing counts
+        # against is far from one. They need no share.
         purses = [
             self._purse(part)
             for group in groups
             for part in group
-            if isinstance(part, Finding) and not (part.harm.is_paired and part.harm.is_flat)
+            if isinstance(part, Finding)
+            and not (part.harm.is_flat and (part.harm.is_paired or part.is_limit))
         ]
 
         def verdict(part: Part) -> Verdict:
@@ -107,16 +114,26 @@ class Judge:
         if margin is not None and found.bound <= margin:
             return verdict
         chance = 1.0 if is_accepted else harm.chance(found.tolerance)
+        gross = _GROSS_WITHOUT_A_MARGIN if margin is None else _GROSS_MARGINS * margin
+        is_gross = not found.is_limit and harm.mean - found.tolerance > gross
+        is_seldom = chance <= (self._level_of_gross_harm(found, level) if is_gross else level)
         misses_its_margin = asked is not None and not self.can_wait
-        if chance <= level or found.is_past_limit or misses_its_margin:
+        if is_seldom or found.is_past_limit or misses_its_margin:
             verdict.verdict = "inconclusive"
             verdict.message = "\n".join([found.summary, self._doubt(found, level), *found.details])
-        elif chance > self._in_sight(found) / found.looks or harm.total < 2:
-            return verdict
-        elif not (found.is_limit or found.margin or self.can_wait) and chance <= _IN_SIGHT_EARLY:
-            verdict.unproven.append(f"That this is only noise: {found.summary}")
+        elif chance * found.looks > self._in_sight(found) or harm.total < 2:
+            if not found.is_near_limit:
+                return verdict
+        elif chance * found.looks <= _WORTH_A_WORD and not (found.is_limit or self.can_wait):
+            verdict.unproven.append(
+                f"That this is only noise, which seldom does it: {found.summary}"
+            )
         verdict.wants = [found.wants] if found.wants else []
         return verdict
+
+    def _level_of_gross_harm(self, found: Finding, level: float) -> float:
+        """Only a small step sees gross harm by chance, so less doubt is enough to hold it up."""
+        return max(level * _LESS_DOUBT, self.limits.false_alarm_rate / _LESS_DOUBT / found.looks)
 
     def _in_sight(self, finding: Finding) -> float:
         return _IN_SIGHT if finding.margin and not self.can_wait else _IN_SIGHT_EARLY

@@ -78,5 +78,11 @@ def _change_of_length(
 
     harm = Harm.paired((pair.after.record_id, shift(pair)) for pair in pairs)
     return Finding(
-        harm=harm, summary=summary, looks=2, wants="pairs", observed=abs(change), limit=band
+        harm=harm,
+        summary=summary,
+        looks=2,
+        wants="pairs",
+        observed=abs(change),
+        limit=band,
+        unproven=[] if when else [f"That the answers keep their length: {summary}"],
     )

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import Harm
-from pytest_batchgpu.checks.findings import Finding, Part
+from pytest_batchgpu.checks.findings import Finding
 from pytest_batchgpu.checks.pairs import describe
 from pytest_batchgpu.checks.stretches import in_stretches
-from pytest_batchgpu.checks.verdicts import decide
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.plan.steps import MORE
 from pytest_batchgpu.routes.thoughts import MORE_ROOM_TO_THINK
 from pytest_batchgpu.stats import wilson
 
@@ -32,7 +32,7 @@ class ShareLimit:
     is_floor: bool = False
     fix: str = ""
     in_bursts: bool = False
-    """Records that run together tend to share it, so in a stretch a whole batch counts as one."""
+    """It is the engine's doing, and no record's. So in a stretch a whole batch counts as one."""
     describe: Callable[[Outcome], str] = describe
 
     @property
@@ -65,18 +65,8 @@ def is_judged_exactly(stage: StageEvidence, step: Step) -> bool:
 
 def share_within(
     stage: StageEvidence, step: Step, rule: ShareLimit, count: int, total: int
-) -> Part:
-    """Measure the share ``count`` of ``total``. A limit holds only for a random sample."""
-    found = share_finding(stage, step, rule, count, total)
-    if not step.kind.hard_records:
-        return found
-    claims = [f"{claim} Its records are hard ones." for claim in found.unproven]
-    return decide(True, found.summary, unproven=claims)
-
-
-def share_finding(
-    stage: StageEvidence, step: Step, rule: ShareLimit, count: int, total: int
 ) -> Finding:
+    """Measure the share ``count`` of ``total``."""
     share = count / total
     low, high = interval(step, count, total)
     summary = (
@@ -87,18 +77,42 @@ def share_finding(
     can_wait = step.kind.in_ramp and not stage.is_last
     claim = f"That stage {stage.number}'s {step.label} meets its limit. {summary}"
     unproven = [] if rule.meets(share) or is_exact or can_wait else [claim]
+    harm = Harm.among(total - count if rule.is_floor else count, total, step.records)
+    hardness = 0.0
+    if step.kind.hard_records and not rule.in_bursts:
+        harm, hardness = _beside_the_main_step(stage.main, step, rule)
     return Finding(
-        harm=Harm.among(total - count if rule.is_floor else count, total, step.records),
+        harm=harm,
         summary=summary,
         details=rule.details(step.outcomes),
-        tolerance=rule.tolerance,
+        tolerance=rule.tolerance + hardness,
         is_limit=True,
         is_past_limit=is_exact and not rule.meets(share),
+        is_near_limit=is_exact and low < rule.limit < high and _was_past(step, rule),
         wants="answers",
         observed=share,
         limit=rule.limit,
         unproven=unproven,
     )
+
+
+def _beside_the_main_step(main: Step, step: Step, rule: ShareLimit) -> tuple[Harm, float]:
+    """Return the harm in the records that both have, and how much harder those were in ``main``."""
+    before, after = (
+        {o.id: flag != rule.is_floor for o in each.outcomes if (flag := rule.counts(o)) is not None}
+        for each in (main, step)
+    )
+    shared = after.keys() & before
+    usual = sum(before.values()) / max(1, len(before))
+    hardness = sum(before[id_] for id_ in shared) / max(1, len(shared)) - usual
+    return Harm.among(sum(after[id_] for id_ in shared), len(shared)), max(0, hardness)
+
+
+def _was_past(step: Step, rule: ShareLimit) -> bool:
+    """Whether the share missed its limit without the answers that were gathered."""
+    flags = [rule.counts(outcome) for outcome in step.outcomes if outcome.step != MORE.name]
+    known = [flag for flag in flags if flag is not None]
+    return bool(known) and not rule.meets(sum(known) / len(known))
 
 
 def interval(step: Step, count: int, total: int, confidence: float = 0.95) -> tuple[float, float]:

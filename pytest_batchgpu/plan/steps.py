@@ -44,7 +44,7 @@ class StepKind:
     Otherwise it fails only when a share's whole confidence interval is past the limit.
     """
     hard_records: bool = False
-    """Its records are chosen for being hard, so only their controls judge them, and no limits."""
+    """Its records are chosen for being hard, so limits allow for how the main step did on them."""
     repeats_records: bool = False
     """It runs for a time, so a record can come round again. It is also judged in stretches."""
     long_prompts: bool = False
@@ -144,7 +144,8 @@ LONG_CONTROL = StepKind(
     opts_out={
         **_checked_by("long_inputs", "errors", "records", "accuracy_drop", "latency"),
         **dict.fromkeys(
-            ("accuracy", "truncation"), "Padding makes even a healthy model's answers worse."
+            ("answers", "accuracy", "truncation"),
+            "Padding makes even a healthy model's answers worse.",
         ),
         "batch_size": "Its purpose is a quiet engine.",
         "fidelity": "It is the control of the padded answers, and has none of its own.",

@@ -11,7 +11,10 @@ A verdict says what it ``wants``:
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol
+
+from msgspec import structs
 
 from pytest_batchgpu.checks.definition import Gate
 from pytest_batchgpu.checks.pairs import control_steps
@@ -59,7 +62,8 @@ class Gatherer:
             "scores": lambda: self._source.score_more(self._source.seconds_left() / 2),
         }
         for _ in range(_MOST_ROUNDS):
-            verdicts = [gate(self._stage) for gate in gates]
+            stage = _as_if_ended(self._stage)
+            verdicts = [gate(stage) for gate in gates]
             # A change of labels may still turn out to be the model's own noise.
             if any(each.verdict == "fail" and "noise" not in each.wants for each in verdicts):
                 return
@@ -124,6 +128,13 @@ class Gatherer:
         if records:
             self._source.send(kind, [Task(each, lap=laps[each.id]) for each in records], size)
         return bool(records)
+
+
+def _as_if_ended(stage: StageEvidence) -> StageEvidence:
+    """A stage is saved as interrupted until it ends, and the gates would fail that."""
+    *earlier, own = stage.run.stages
+    stages = [*earlier, structs.replace(own, failure=None)]
+    return replace(stage, run=structs.replace(stage.run, stages=stages))
 
 
 def _times_answered(steps: Iterable[Step]) -> Counter[str]:

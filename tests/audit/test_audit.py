@@ -297,9 +297,10 @@ def test_a_column_that_the_job_overwrote_has_to_be_named_and_to_differ(answered)
 
 def test_cut_off_answers_are_counted(project, answered):
     plain = {"output": "Pe", "finish_reason": "length"}
-    assert answered([plain, claude("max_tokens"), gemini("MAX_TOKENS")]) == {}
+    rows = [plain, claude("max_tokens"), gemini("MAX_TOKENS")]
+    assert answered(rows, "--set=gates.max_truncated=1") == {}
     project.batchgpu("audit", "--input=in.jsonl", "--output=out.jsonl").expect(
-        0, "Cut off at the token limit: 3 answers"
+        1, "Cut off at the token limit: 3 answers", "above gates.max_truncated"
     )
 
 

@@ -48,15 +48,17 @@ def test_a_stage_that_was_cut_short_fails_even_if_no_gate_that_ran_says_so():
     assert (found.verdict, found.largest_batch_size) == ("fail", None)
 
 
-@pytest.mark.parametrize(("limit", "verdict"), [(0.1, "pass"), (0.05, "fail"), (0, "fail")])
-def test_a_small_step_misses_a_share_only_by_its_whole_interval(limit, verdict):
-    stage = last_stage(
+@pytest.mark.parametrize(
+    ("limit", "through", "verdict"),
+    [(0.1, 2, "pass"), (0.1, 1, "inconclusive"), (0.04, 2, "inconclusive"), (0.01, 2, "fail")],
+)
+def test_a_small_step_that_misses_a_share_may_wait_for_a_larger_one(limit, through, verdict):
+    run = make_run(
         lambda _, n: {"finish_reason": "length"} if n < 7 else {},
-        through=1,
+        through=through,
         gates={"max_truncated": limit},
     )
-    found = checks.truncation(stage)
-    assert (found.verdict, bool(found.unproven)) == (verdict, verdict == "pass")
+    assert checks.truncation(StageEvidence(run, 1)).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,8 @@ def test_a_step_of_50_is_not_failed_by_chance(check, fault, setting, rate, least
     def fields(*_):
         return fault if chance.random() < rate else {}
 
-    steps = (last_stage(fields, through=1, gates={setting: 0.1}) for _ in range(300))
+    runs = (make_run(fields, through=2, gates={setting: 0.1}) for _ in range(300))
+    steps = (StageEvidence(run, 1) for run in runs)
     assert least <= sum(check(stage).failed for stage in steps) / 300 <= most
 
 
@@ -118,23 +121,24 @@ def test_a_right_count_with_a_copy_and_a_loss_fails():
 @pytest.mark.parametrize(
     ("plan", "through", "verdict"),
     [
-        (stages((50, 10), (60, 20)), 1, "pass"),
-        (stages((50, 10), (50, 20)), 1, "fail"),
-        (stages((50, 10)), 1, "fail"),
-        (stages((500, 10), (500, 20)), 1, "fail"),
+        (stages((50, 10), (60, 20)), 2, "pass"),
+        (stages((50, 10), (60, 20)), 1, "inconclusive"),
+        (stages((50, 10), (50, 20)), 2, "inconclusive"),
+        (stages((500, 10), (600, 20)), 2, "inconclusive"),
+        (stages((20_000, 10)), 1, "fail"),
     ],
-    ids=["few records", "no later stage has more", "the last stage", "500 records"],
+    ids=["a later stage has more", "it is not run", "it has no more", "500 records", "proof"],
 )
 def test_when_the_measured_accuracy_itself_must_reach_the_floor(plan, through, verdict):
-    stage = last_stage(
+    run = make_run(
         lambda _, n: {"correct": n % 5 > 0},
         stage=plan,
         through=through,
         gates={"min_accuracy": 0.82},
     )
-    found = checks.accuracy(stage)
+    found = checks.accuracy(StageEvidence(run, 1))
     assert (found.verdict, found.observed) == (verdict, 0.8)
-    assert ("not yet proof" in found.message) == bool(found.unproven) == (verdict == "pass")
+    assert ("records would settle it" in found.message) == (verdict == "inconclusive")
 
 
 def test_without_gold_answers_accuracy_is_skipped_unless_it_was_asked_for():
@@ -190,10 +194,9 @@ def test_one_runaway_answer_is_not_a_change_of_length():
     def fields(step, n):
         return {"output_chars": 2000} if (step.batch_size, n) == (10, 0) else {}
 
-    assert (
-        "within noise"
-        in checks.truncation(last_stage(fields, stage=stages((20, 5), (20, 10)))).message
-    )
+    verdict = checks.truncation(last_stage(fields, stage=stages((20, 5), (20, 10))))
+    assert verdict.verdict == "pass"
+    assert "+95.0%, outside" in verdict.unproven[0]
 
 
 def against_baseline(change, **gates):

@@ -77,7 +77,7 @@ def test_one_model_at_two_hosts(judge, outputs, data, fault, why):
     small, large = outputs("llama-3.1-405b-host-a"), outputs("llama-3.1-405b-host-b")
     verdict = judge(small, fault(large), prompts)
     assert verdict.failed == bool(why)
-    assert (why or "could have seen") in verdict.message
+    assert why in verdict.message if why else verdict.bounds["bad_records"] < 0.01
 
 
 def test_swaps_fail_though_the_controls_have_as_many(judge, outputs, data):
@@ -115,7 +115,7 @@ def test_a_swap_is_seen_without_any_help_from_the_prompts_or_from_spaces(judge):
 def test_answers_that_are_new_each_time_pass_and_claim_no_sensitivity(judge, outputs):
     stories = outputs("llama-3.1-8b-good")
     verdict = judge(stories[:250], stories[250:], ["Tell a story."] * 250, temperature=1)
-    assert (verdict.verdict, verdict.limit) == ("pass", None)
+    assert (verdict.verdict, verdict.bounds) == ("pass", {"bad_records": 1})
 
 
 def test_another_model_may_write_in_another_style(outputs):
@@ -131,14 +131,17 @@ LABELS = random.Random(0).choices(["billing", "login", "refund"], k=500)
     ("share", "settings", "verdict"),
     [
         (0.1, {}, "pass"),
-        (0.1, {"min_agreement": 0.95}, "fail"),
+        (0.1, {"min_agreement": 0.95}, "inconclusive"),
+        (0.1, {"min_agreement": 0.99}, "fail"),
+        (0.3, {}, "fail"),
         (0.97, {}, "fail"),
         (0.97, {"temperature": 1}, "pass"),
     ],
 )
 def test_labels(judge, share, settings, verdict):
     found = judge(LABELS, swapped(LABELS, share), **settings)
-    assert (found.verdict, "could have seen" in found.message) == (verdict, False)
+    assert found.verdict == verdict
+    assert found.bounds["bad_records"] >= share / 2
 
 
 @pytest.mark.parametrize(

@@ -38,22 +38,13 @@ def test_long_answers_may_come_back_nearer_the_usual_length():
     assert checks.truncation(with_a_remainder(lambda _: {"output_chars": 20})).failed
 
 
-@pytest.mark.parametrize(("hard_in_main", "verdict"), [(True, "pass"), (False, "fail")])
-def test_long_prompts_that_the_main_step_lacks_are_expected_to_do_as_its_longest(
-    hard_in_main, verdict
-):
-    def main(_step, n):
-        return {"prompt_chars": 900, "correct": not hard_in_main} if n < 20 else {}
-
-    stage = last_stage(main, stage=stages((1000, 60), rehearse=True), gates=LIMITS)
-    unseen = {"prompt_chars": 1000, "correct": False}
-    add_step(
-        stage,
-        "long_inputs",
-        [*range(2000, 2015), *range(100, 145)],
-        lambda n: unseen if n < 15 else {},
-    )
-    assert checks.accuracy(stage).verdict == verdict
+def test_long_prompts_without_controls_are_not_held_to_the_floor_and_are_listed():
+    stage = last_stage(stage=stages((1000, 60), rehearse=True), gates=LIMITS)
+    positions = [*range(2000, 2015), *range(100, 145)]
+    add_step(stage, "long_inputs", positions, lambda n: {"correct": n >= 15})
+    verdict = checks.accuracy(stage)
+    assert verdict.verdict == "pass"
+    assert "Accuracy is 75.0%" in verdict.unproven[0]
 
 
 def test_the_remainder_may_be_as_slow_as_the_main_steps_first_batch():

@@ -34,8 +34,8 @@ def test_one_new_row_reaches_a_stage_a_baseline_the_tuner_and_the_night(saved_ru
         return [
             fidelity(control).failed,
             fidelity(first).failed,
-            main(["compare", str(old), str(new)]) == 1,
-            judge_quality(control, last, control.run.settings).loss.failed,
+            main(["compare", str(old), str(new), "--set=gates.max_accuracy_drop=50%"]) == 1,
+            "reworded" in judge_quality(control, last, control.run.settings).loss.message,
             Controls(rehearsed, rehearsed, greedy=True).fault("0", "Yes") is not None,
         ]
 

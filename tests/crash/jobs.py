@@ -17,7 +17,7 @@ SUBTLE = {
     "rewrites_in_place": (None, "between truncate output.jsonl and write output.jsonl.*lost all"),
     "repairs_in_place": (None, "between truncate output.jsonl and write output.jsonl.*lost all"),
     "invents_answers": (None, "engine was never called for it"),
-    "asks_for_summaries": ({}, r"0.0% are right.*fell from 100.0%.*\{\+Summarise.*0 -> 0.7"),
+    "asks_for_summaries": ({}, r"fell from 100.0%.*0.0% are right.*\{\+Summarise.*0 -> 0.7"),
     **{
         f"reduces_answers[{saves}]": ({"SAVES": saves} | WRONG_PAIRS, "another id's answer")
         for saves in ("label", "code", "fields")

@@ -61,7 +61,7 @@ def test_answers_that_a_job_maps_are_traced_and_not_accused(project, saves):
     assert run.report["resume"]["1"]["traced"]
     assert not says(run, "another id")
     # Its fallback turns a third of the right labels into wrong ones.
-    assert run.gate("resume")["verdict"] == ("fail" if saves == "fallback" else "pass")
+    assert run.failed == ({("resume", 1)} if saves == "fallback" else set())
 
 
 def test_labels_that_shift_only_after_a_resume_are_found(project):

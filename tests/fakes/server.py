@@ -80,6 +80,11 @@ class Script:
     """When it scores these characters, they trail the likeliest by 0.2 nats."""
     template: str = ""
     wrong_share: float = 0.0
+    wrong_above: list | None = None
+    """With over the first in flight, the second's share of questions is answered wrongly."""
+    relabels_above: int | None = None
+    """With more than this in flight, two tickets in five get the wrong label."""
+    loops_above: int | None = None
     mix_above: int | None = None
     """With more than this in flight, a request gets the answer to the one before."""
     mix_after: int | None = None
@@ -152,7 +157,9 @@ class Server:
         if script.answer is not None:
             return script.answer
         if script.classifies and (ticket := re.search(r"Ticket (\d+)", question)):
-            label = ["billing", "shipping", "other"][int(ticket[1]) % 3]
+            number = int(ticket[1])
+            number += crowd > (script.relabels_above or crowd) and number % 5 < 2
+            label = ["billing", "shipping", "other"][number % 3]
             return "Someone wrote in." if "Summarise" in question else f"Category: {label}"
         for part in question.split("\n\n") if self.replies else ():
             if part in self.replies:
@@ -163,6 +170,8 @@ class Server:
         a, b = int(found[2]), int(found[5])
         result = a + b if found[4] in ("buys", "finds") else a - b
         unlucky = zlib.crc32(found[0].encode()) % 1000 < script.wrong_share * 1000
+        if script.wrong_above and crowd > script.wrong_above[0]:
+            unlucky = zlib.crc32(found[0].encode()) % 1000 < script.wrong_above[1] * 1000
         lost = script.wrong_beyond_chars and len(question) > script.wrong_beyond_chars
         lost = lost and crowd > script.and_above
         result += 100 * bool(unlucky or lost or self.is_in_the_bad_step())
@@ -269,6 +278,8 @@ class Server:
             finish = (
                 "length" if zlib.crc32(text.encode()) % 100 < 100 * script.cut_share else finish
             )
+        if script.loops_above is not None and crowd > script.loops_above:
+            text = f"{text}{' and so on' * 40}"
         if script.junk_above is not None and crowd > script.junk_above:
             text = "the the the"
         if script.junk_beyond_chars and len(question) > script.junk_beyond_chars:

@@ -140,7 +140,7 @@ def test_an_outage_is_no_loss_of_quality(project, serve, night):
 
 def test_a_slow_night_with_more_answers_cut_off_is_told(project, serve, night):
     run = project.batchgpu(*night(serve(delay=0.3, cut_above=1), 400))
-    run.expect(0, "and the rehearsal promised", "More answers are cut off than before")
+    run.expect(1, "and the rehearsal promised", "More answers are cut off than before")
 
 
 def test_every_difference_is_named(project, serve, night):

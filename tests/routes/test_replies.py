@@ -238,7 +238,7 @@ def test_an_audit_tells_the_route_from_the_reply():
     assert read_reply(None, {}, {"data": [1], "output": None}).fault is None
 
 
-def test_a_near_tie_at_the_cut_does_not_change_a_ranking():
+def test_a_near_tie_at_the_cut_does_not_change_a_rankings_scores():
     def ranked(*order):
         results = [
             {"index": n, "relevance_score": s} for n, s in zip(order, (0.9, 0.5), strict=True)
@@ -247,7 +247,8 @@ def test_a_near_tie_at_the_cut_does_not_change_a_ranking():
 
     assert "repeats a document" in ranked(1, 1).fault
     assert "was not sent" in ranked(1, 7).fault
-    assert ranked(1, 0).comparable == ranked(1, 2).comparable != []
+    assert ranked(1, 0).text == "scores(2x1) [[0.9],[0.5]] best: 1 0"
+    assert ranked(1, 2).text == "scores(2x1) [[0.9],[0.5]] best: 1 2"
 
 
 @pytest.mark.parametrize("size", [64, 384, 4096])

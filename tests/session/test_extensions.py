@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from pytest_batchgpu.checks.judge import Judge
+from pytest_batchgpu.evidence.reader import read_run
+from pytest_batchgpu.evidence.stage import StageEvidence
 from tests.night.batches import batch
 from tests.support import FAKES, ROOT, read_jsonl, stages
 
@@ -75,10 +78,12 @@ def test_its_gate_fails_for_its_own_reason_and_is_judged_again(acme):
 
 def test_its_gate_is_off_until_its_table_is_there_and_then_shares_the_budget(acme):
     run = acme.gate(engine="abacus").expect(0, "The installed gate no_apologies is off")
-    assert "fails at 0.0025" in run.gate("accuracy_drop", 2)["message"]
+    saved = read_run(run.folder)
+    level = Judge.of(StageEvidence(saved, 2)).level
     again = acme.batchgpu("report", "run", "--set=extensions.no_apologies={}").expect(0)
     assert again.gate("no_apologies", 2)["verdict"] == "pass"
-    assert "fails at 0.0017)" in again.gate("accuracy_drop", 2)["message"]
+    on = acme.gate(engine="abacus", extensions=GATE_ON).expect(0)
+    assert Judge.of(StageEvidence(read_run(on.folder), 2)).level < level
 
 
 def test_batchgpu_run_drives_its_engine(acme):

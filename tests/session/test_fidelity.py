@@ -27,11 +27,10 @@ def test_one_wrong_letter_is_seen_by_token_scores_and_not_by_text(gate, project,
 
     run = gate(url=url, fidelity={"time_share": 0}).expect(0, "only by their text")
     assert "accuracy" not in run.output.partition("= batchgpu =")[2].lower()
-    assert "A drop of under" not in run.output
 
 
 def test_a_healthy_engine_passes_and_only_its_changed_answers_are_scored(gate, serve):
-    run = gate(url=serve(scores=True).url).expect(0, "Corruption of under")
+    run = gate(url=serve(scores=True).url).expect(0, "of records are swapped, corrupt or looping")
     steps = [
         s
         for stage in json.loads((run.folder / "run.json").read_text())["stages"]

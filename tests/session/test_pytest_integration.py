@@ -71,9 +71,9 @@ def test_gates_that_a_conftest_skips_are_not_a_pass(project, serve):
 def test_two_runs_in_one_process_share_nothing(pytester, serve):
     options = ["--gpu-stage=1", "--gpu-dataset=practice", "-p", "no:randomly"]
     before = set(threading.enumerate())
-    pytester.inline_run(*options, f"--gpu-url={serve().url}").assertoutcome(passed=7, skipped=2)
+    pytester.inline_run(*options, f"--gpu-url={serve().url}").assertoutcome(passed=8, skipped=2)
     failing = pytester.inline_run(*options, f"--gpu-url={serve(wrong_share=1).url}")
-    failing.assertoutcome(passed=6, skipped=2, failed=1)
+    failing.assertoutcome(passed=7, skipped=2, failed=1)
     assert set(threading.enumerate()) <= before
 
 
@@ -136,7 +136,10 @@ def test_mine(stage_evidence, gpu_workload, gsm8k):
 
 def test_a_users_gate_reads_whole_prompts_and_answers(project, serve):
     project.write("mine.py", "import pytest\n" + WHOLE_TEXTS)
-    settings = {"prompt": {"system": "Be brief."}, "gates": {"min_accuracy": 0}}
+    settings = {
+        "prompt": {"system": "Be brief."},
+        "gates": {"min_accuracy": 0, "max_same_answer": 1},
+    }
     run = project.gate("mine.py", url=serve(answer="well " * 100 + "#### 1").url, **settings)
     assert run.expect(0).gate("mine", 2)["verdict"] == "pass"
 

@@ -57,13 +57,13 @@ def test_a_drop_that_almost_fails_is_shown_and_not_proven(project, serve):
     project.gate(out="old", baseline="", url=answers(40), **settings).expect(0)
     same = project.gate(baseline="old", url=answers(40), **settings)
     same.expect(0, "Accuracy went from 100.0% to 100.0% since the baseline")
-    doubt = "That nothing was lost since the baseline. Accuracy went from 100.0% to 85.0%."
-    assert "That nothing was lost" not in same.output
-    project.gate(baseline="old", url=answers(34), **settings).expect(0, doubt)
+    doubt = "noise, which seldom does it: Accuracy fell from 100.0% to 92.5% since the baseline"
+    assert "seldom" not in same.output
+    project.gate(baseline="old", url=answers(37), **settings).expect(0, doubt)
     project.batchgpu("compare", "old", "run").expect(0, doubt)
 
 
-@pytest.mark.parametrize(("lost", "status"), [(7, 0), (8, 1)])
+@pytest.mark.parametrize(("lost", "status"), [(3, 0), (4, 1)])
 def test_a_baseline_and_compare_draw_the_same_line(project, serve, lost, status):
     """The plan's later stages, which did not run, must not make the one more lenient."""
     data = project.write("d.jsonl", [{"question": f"What is {n}?", "answer": 7} for n in range(40)])

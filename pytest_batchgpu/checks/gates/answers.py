@@ -10,7 +10,7 @@ from pytest_batchgpu.analysis.census import A_FEW, Census, shares_line
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.findings import BAD_RECORDS, Part
 from pytest_batchgpu.checks.judge import judge_steps
-from pytest_batchgpu.checks.shares import ShareLimit, share_finding, share_in_stretches
+from pytest_batchgpu.checks.shares import ShareLimit, share_in_stretches, share_within
 from pytest_batchgpu.checks.verdicts import decide, failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
@@ -57,13 +57,10 @@ def _rules(stage: StageEvidence, step: Step) -> Iterator[Part]:
         describe=_describe,
     )
     count = sum(map(bool, map(rule.counts, texts)))
-    found = share_finding(stage, step, rule, count, len(texts))
+    found = share_within(stage, step, rule, count, len(texts))
     if stage.limits.max_bad_records is None and count < min(A_FEW, len(texts)):
-        found = replace(found, is_past_limit=False)
-    if step.kind.hard_records:  # The longest answers are the likeliest to loop.
-        yield decide(True, found.summary, unproven=found.unproven)
-    else:
-        yield replace(found, margin=BAD_RECORDS)
+        found = replace(found, is_past_limit=False, is_near_limit=False)
+    yield replace(found, margin=BAD_RECORDS)
     yield from share_in_stretches(step, rule)
     census = census_of(step)
     example = _describe(texts[len(texts) // 2])

@@ -8,7 +8,7 @@ from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.judge import Judge, judge_steps
-from pytest_batchgpu.checks.shares import ShareLimit, share_finding, share_in_stretches
+from pytest_batchgpu.checks.shares import ShareLimit, share_in_stretches, share_within
 from pytest_batchgpu.checks.verdicts import decide, each_step, failed
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
@@ -58,8 +58,7 @@ def _error_rate(stage: StageEvidence, step: Step) -> Iterator[Part]:
     if rate == 1:
         yield decide(False, message + step.log_tail, observed=rate, limit=limit, samples=total)
         return
-    # A request fails for the engine's reasons, so hard records are no excuse.
-    found = share_finding(stage, step, rule, len(failures), total)
+    found = share_within(stage, step, rule, len(failures), total)
     yield replace(found, summary=message, details=step.log_tail.splitlines()[1:])
     if limit:
         yield from share_in_stretches(step, rule)

@@ -55,11 +55,10 @@ def long_inputs(stage: StageEvidence) -> Verdict:
         _in_time(stage, step, queue_s),
         *_read_whole(stage, step),
     ]
-    # Typical records would dilute a drop in the few padded ones, so those get their own test.
+    # Typical records would dilute a drop in the few padded ones, so those get a test of their own too.
     pairs = pair_up(stage, step)
-    if others := [pair for pair in pairs if not pair.after.padded]:
-        when = "in a batch with the longest prompts"
-        verdicts.append(drop_between(others, when))
+    if pairs:
+        verdicts.append(drop_between(pairs, "in a batch with the longest prompts"))
     if quiet:
         verdicts += [
             _in_the_control(verdict)
