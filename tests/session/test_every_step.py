@@ -66,7 +66,7 @@ def test_any_other_fault_in_one_step_fails_the_run(healthy, name, fault):
     fields, why = FAULTS[fault]
     run, session = copy.deepcopy(healthy)
     [step] = [step for step in run.stages[1].steps if step.name == name]
-    for outcome in step.outcomes[::2]:
+    for outcome in sorted(step.outcomes, key=lambda each: (each.padded, each.id))[::2]:
         for field, value in fields.items():
             setattr(outcome, field, value)
     verdicts = judge_again(run, session)

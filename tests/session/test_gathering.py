@@ -38,7 +38,7 @@ def test_one_stage_bounds_nothing(project, serve):
 
 
 def test_harm_in_sight_is_settled_with_more_records_and_the_timed_steps_stay(project, serve):
-    url = serve(wrong_above=[4, 0.15], delay=0.1).url
+    url = serve(wrong_above=[4, 0.19], delay=0.1).url
     plan = [*stages((60, 4), (60, 16)), {"records": 600, "batch_size": 16}]
     run = project.gate("--gpu-stage=2", url=url, stage=plan, start_timeout=60)
     assert run.expect(1).failed == {("accuracy_drop", 2)}
