@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pytest_batchgpu.evidence.marks import Marks
 from pytest_batchgpu.routes.answer import CUT_OFF, Choice, text_of
-from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.exchange import Body, objects_in
 from pytest_batchgpu.routes.thoughts import visible_part
 
 LABEL_CHARS = 40
@@ -21,8 +21,12 @@ _REPEATS_TO_ITS_OWN_END = 10
 _VARIED_CHARS = 100
 _VARIED_TEMPERATURE = 0.5
 """Samples that are this long, at this temperature, are hardly ever all the same."""
-_DATA = re.compile(r"[|\t\d]|[\]}\"'],|(?:true|false|null),")
-"""A repeated unit with one of these is a table's row, or a list's item."""
+_DATA = re.compile(
+    r"[|\t]|[\]}\"'],|(?:true|false|null),|^[\W\d]*\d[\W\d]*[,; \n][\W\d]*$|^\W+\d+$"
+)
+"""A repeated unit like this is a table's row, or a list's item."""
+_WORD = re.compile(r"\w")
+_JSON = re.compile(r"(?:```(?:json)?\s*)?(?:\{\s*[\"}]|\[\s*[\]\[{\"\d-])")
 _REFUSAL = re.compile(
     r"\W*(?:(?:I(?:['\u2019]m| am) (?:\w+ )?sorry|Sorry|I apologi[sz]e|Unfortunately"
     r"|As an AI[^,.]*)\W+(?:but )?)*"
@@ -32,6 +36,7 @@ _REFUSAL = re.compile(
     re.IGNORECASE,
 )
 _NO_MATCH = re.compile(
+    r"^(?!\W*error)(?s:.*?)"
     r"\b(?:no|not|none|nothing|\w+n['\u2019]t|cannot|unable)\b.{0,80}\b(?:match|found|find|relevant"
     r"|mention|contain|detect|identif|appl(?:y|ies|icable)|present|state[ds]|specif|need|requir)",
     re.IGNORECASE,
@@ -44,11 +49,12 @@ def marks_of(request: Body, prompt: str, choices: Sequence[Choice]) -> Marks:
     text = visible_part(whole).strip()
     flaws = (_flaw_in(choice, prompt) for choice in choices)
     return Marks(
-        prompt=_hash(prompt),
+        prompt=_hash(prompt + _parts_of(request)),
         text=_hash(text),
         flaw=next(filter(None, flaws), None),
-        is_a_refusal=bool(_REFUSAL.match(text)) and text not in prompt,
-        is_prose=len(text) > LABEL_CHARS and not _may_be_meant_for_many(text, prompt),
+        is_a_refusal=bool(_REFUSAL.match(text)) and not _says_nothing_was_found(text, prompt),
+        is_prose=len(text) > LABEL_CHARS
+        and not (_JSON.match(text) or _says_nothing_was_found(text, prompt)),
         has_copies=_has_copies(request, choices) if len(choices) > 1 else None,
     )
 
@@ -57,20 +63,24 @@ def _hash(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def _may_be_meant_for_many(text: str, prompt: str) -> bool:
-    """Whether it is structured, or is a short sentence which says that nothing was found."""
-    if text.startswith(("{", "[", "```json")):
-        return True
-    return len(text) <= _LONG_LOOP and (
-        text.strip("\"'.") in prompt or bool(_NO_MATCH.search(text))
-    )
+def _parts_of(request: Body) -> str:
+    """Return a request's messages that have parts, such as images, which its text leaves out."""
+    turns = objects_in(request.get("messages") or request.get("input"))
+    return "".join(str(turn["content"]) for turn in turns if isinstance(turn.get("content"), list))
+
+
+def _says_nothing_was_found(text: str, prompt: str) -> bool:
+    """Whether it is a short sentence that says so, or that the prompt asks for."""
+    if len(text) > _LONG_LOOP:
+        return False
+    return text.strip("\"'.") in prompt or bool(_NO_MATCH.match(text))
 
 
 def _has_copies(request: Body, choices: Sequence[Choice]) -> bool | None:
     temperature = request.get("temperature")
     is_cold = isinstance(temperature, int | float) and temperature < _VARIED_TEMPERATURE
     first = choices[0].text
-    if is_cold or request.get("top_k") == 1 or len(first) < _VARIED_CHARS or first[0] in "{[":
+    if is_cold or request.get("top_k") == 1 or len(first) < _VARIED_CHARS or _JSON.match(first):
         return None
     return all(choice.text == first for choice in choices)
 
@@ -99,12 +109,9 @@ def _loops(text: str, prompt: str, *, is_cut_off: bool) -> bool:
         if end < _PROBE_CHARS:
             return False
         unit = text[end:]
-        repeats = _REPEATS_UNTIL_CUT_OFF
-        length = _SHORTEST_LOOP
-        if not is_cut_off:
-            repeats = _REPEATS_TO_ITS_OWN_END
-            length = max(length, min(_LONG_LOOP, len(text) // 2))
-        run = unit * max(repeats, -(-length // len(unit)))
+        repeats = _REPEATS_UNTIL_CUT_OFF if is_cut_off else _REPEATS_TO_ITS_OWN_END
+        length = _LONG_LOOP if not is_cut_off and _WORD.search(text) else _SHORTEST_LOOP
+        run = unit * max(repeats, length // len(unit))
         if text.endswith(run):
             is_data = not is_cut_off and _DATA.search(unit)
             return not (is_data or run[len(unit) :].strip() in prompt) or run.isspace()

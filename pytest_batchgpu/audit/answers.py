@@ -111,7 +111,8 @@ class AnswerRule:
             for each in values
         )
         state = min(states, default=State.FAILED)
-        replies.saw(texts.choices)
+        if not (replies.was_read and len(values) == 1):
+            replies.saw(values)
         return state
 
 

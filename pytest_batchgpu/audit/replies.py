@@ -1,7 +1,7 @@
 """Says how a record ended, from a model's reply in any vendor's form. The one reader decides."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_batchgpu.files.cells import as_json, unescaped
 from pytest_batchgpu.routes import endings
@@ -28,6 +28,15 @@ def worst(states: Iterable[State]) -> State:
     return max(states, default=State.FAILED)
 
 
+def _texts_in(value: object) -> Iterator[str]:
+    match value:
+        case str():
+            yield unescaped(value)
+        case dict() | [str() | dict() | list(), *_]:
+            for each in value.values() if isinstance(value, dict) else value:
+                yield from _texts_in(each)
+
+
 class Replies:
     """Reads what an output holds for one record, beside that record's request."""
 
@@ -36,11 +45,18 @@ class Replies:
         self.models: tuple[str, str] | None = None
         """The model that the request names, and the one that the reply does."""
         self.choices: list[Choice] = []
-        """What the model wrote. Of several texts in a row, the longest."""
+        """What the model wrote."""
+        self.was_read = False
+        """The reader found an answer, so ``choices`` is known."""
 
-    def saw(self, choices: list[Choice]) -> None:
-        if choices and (not self.choices or len(choices[0].text) > len(self.choices[0].text)):
-            self.choices = choices
+    def saw(self, values: Sequence[object]) -> None:
+        """Take the texts in a row's own columns for what the model wrote.
+
+        Several are fields of one answer, any of which may rightly be the same in every row.
+        """
+        texts = [text for value in values for text in _texts_in(value)]
+        whole = [as_json(texts).decode()] if len(texts) > 1 else []
+        self.choices = list(map(Choice, whole + texts))
 
     def state_of(self, value: object) -> State | None:
         """Return the state of a whole reply, or None if the value is not one."""
@@ -102,7 +118,8 @@ class Replies:
     def _state(self, answer: Answer) -> State:
         if answer.fault:
             return State.FAILED
-        self.saw(answer.choices)
+        self.was_read = True
+        self.choices = answer.choices
         if answer.model and isinstance(asked := self.request.get("model"), str):
             self.models = asked, answer.model
         return State.CUT_OFF if answer.is_cut_off else State.ANSWERED

@@ -33,7 +33,9 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
         own = own if own in tally else None
         id_ = own or (ids[position] if position < len(ids) else "")
         replies = Replies(reader.request_of(id_))
-        state = state_of(fields.get("SageMakerOutput", value), replies)
+        state = state_of(output := fields.get("SageMakerOutput", value), replies)
+        if not replies.was_read:
+            replies.saw([output])
         return own, None if value is _TORN else state, replies.choices
 
     for value in _values(file):
@@ -49,7 +51,7 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
             in_order = ids[position] if position < len(ids) else f"{file.name}:{position}"
             tally.add(own or in_order, state)
             replies = Replies(reader.request_of(own or in_order))
-            replies.saw(choices)
+            replies.choices = choices
             reader.count(own or in_order, state, replies)
     return sum(state is None for _, state, _ in results)
 

@@ -5,7 +5,6 @@ import math
 from pytest_batchgpu.audit.replies import Replies, State, failed_if
 from pytest_batchgpu.files.row import is_blank
 from pytest_batchgpu.routes import endings
-from pytest_batchgpu.routes.answer import Choice
 from pytest_batchgpu.routes.thoughts import is_only_a_thought
 
 ANSWER_FIELDS = (
@@ -38,8 +37,6 @@ def state_of(value: object, replies: Replies | None = None) -> State:
             return failed_if(has_nan or all(state_of(each) is State.FAILED for each in items))
         case str(text) if text.strip() in _SPELLED_EMPTY or is_only_a_thought(text):
             return State.FAILED
-        case str(text) if replies and not is_blank(text):
-            replies.saw([Choice(text)])
     return failed_if(is_blank(value))
 
 

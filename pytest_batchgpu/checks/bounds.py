@@ -25,7 +25,7 @@ class Bounds(Struct):
             missing.append("a drop in accuracy")
         if self.bad_records is not None:
             share = units.points(self.bad_records).replace(" points", "%")
-            shown.append(f"at most {share} of records are swapped, corrupt or looping")
+            shown.append(f"the load swapped, corrupted or looped at most {share} of records")
         else:
             missing.append("swapped or corrupt records")
         sentences = [f"With 95% confidence, {', and '.join(shown)}."] if shown else []

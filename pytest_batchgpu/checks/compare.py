@@ -22,6 +22,8 @@ _IF_MEANT = "If that change is meant, raise gates.max_spoiled for one run."
 def compare(control: Answers, new: Answers, terms: Terms) -> Iterator[Part]:
     """Apply every measure to the records that both sets have."""
     pairs = new.beside(control)
+    if control.hide_thoughts or new.hide_thoughts:  # A reworded thought can change a label.
+        terms = replace(terms, labels_are_steady=False)
     for measure in MEASURES:
         if readable := list(filter(measure.reads, pairs)):
             yield from measure.judge(readable, terms)

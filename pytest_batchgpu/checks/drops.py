@@ -26,7 +26,7 @@ def drop_in(
     bounded: bool = False,
     wants: Want | None = None,
 ) -> Finding:
-    """With ``bounded``, a drop in accuracy has to be ruled out down to its margin."""
+    """With ``bounded``, a pass states a bound on a drop in accuracy."""
     harm = Harm.paired((id_, before - after) for id_, before, after in flags)
     was = Harm.paired((id_, before) for id_, before, _ in flags).mean
     now = max(0, was - harm.mean)
@@ -41,8 +41,14 @@ def drop_in(
     )
     if measure == FORMAT_VALIDITY:
         summary += " That says nothing of their content."
-    margin = ACCURACY_DROP if bounded and measure == ACCURACY else None
-    return Finding(harm=harm, summary=summary, details=list(examples), margin=margin, wants=wants)
+    return Finding(
+        harm=harm,
+        summary=summary,
+        details=list(examples),
+        margin=ACCURACY_DROP if measure == ACCURACY else None,
+        is_claimed=bounded,
+        wants=wants,
+    )
 
 
 def drop_between(pairs: Sequence[Pair], when: str, *, bounded: bool = False) -> Finding:

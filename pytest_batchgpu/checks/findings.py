@@ -46,6 +46,8 @@ class Finding:
     is_near_limit: bool = False
     """It was past its limit before more was gathered. One lucky round must not end the search."""
     margin: Margin | None = None
+    is_claimed: bool = True
+    """A pass states its bound. Otherwise its margin only says what harm the user accepts."""
     wider_bound: float | None = None
     """In place of the harm's own bound, for a measure that cannot see every case."""
     looks: int = 1
@@ -58,6 +60,12 @@ class Finding:
     limit: float | None = None
     """These two are for the verdict, if they are not the harm's mean and its margin."""
     unproven: Sequence[str] = ()
+
+    def p_value(self) -> float:
+        return self.harm.p_value(self.tolerance)
+
+    def chance(self) -> float:
+        return self.harm.chance(self.tolerance)
 
     @cached_property
     def bound(self) -> float:

@@ -1,4 +1,4 @@
-"""Turns findings into verdicts. Only this module spends the false-alarm budget."""
+"""Turns findings into verdicts. Every level of the false-alarm budget comes from here."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from msgspec import structs
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.table import tests_in
-from pytest_batchgpu.checks.verdicts import across_steps, all_of
+from pytest_batchgpu.checks.verdicts import across_steps, all_of, decide
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -88,7 +88,7 @@ class Judge:
     def _purse(self, finding: Finding) -> float:
         if finding.is_limit:
             return self.limits.false_alarm_rate
-        return (finding.margin and self.level_of_bounds) or self.level
+        return (finding.margin and finding.is_claimed and self.level_of_bounds) or self.level
 
     def _decide(self, found: Finding, level: float) -> Verdict:
         harm = found.harm
@@ -100,12 +100,12 @@ class Judge:
             observed=harm.mean if found.observed is None else found.observed,
             limit=margin if found.limit is None else found.limit,
             samples=harm.records,
-            bounds={found.margin.name: found.bound} if found.margin else {},
+            bounds={found.margin.name: found.bound} if found.margin and found.is_claimed else {},
             unproven=list(found.unproven),
         )
         # Harm within a margin that the user set is theirs to accept, once it is shown to be so.
         is_accepted = asked is not None and harm.mean <= asked
-        if harm.p_value(found.tolerance) <= level and not is_accepted:
+        if found.p_value() <= level and not is_accepted:
             verdict.verdict = "fail"
             why = [] if found.is_limit else ["That is more than harmless noise explains."]
             verdict.message = "\n".join([" ".join([found.summary, *why]), *found.details])
@@ -113,11 +113,11 @@ class Judge:
             return verdict
         if margin is not None and found.bound <= margin:
             return verdict
-        chance = 1.0 if is_accepted else harm.chance(found.tolerance)
+        chance = 1.0 if is_accepted else found.chance()
         gross = _GROSS_WITHOUT_A_MARGIN if margin is None else _GROSS_MARGINS * margin
         is_gross = not found.is_limit and harm.mean - found.tolerance > gross
         is_seldom = chance <= (self._level_of_gross_harm(found, level) if is_gross else level)
-        misses_its_margin = asked is not None and not self.can_wait
+        misses_its_margin = asked is not None and found.is_claimed and not self.can_wait
         if is_seldom or found.is_past_limit or misses_its_margin:
             verdict.verdict = "inconclusive"
             verdict.message = "\n".join([found.summary, self._doubt(found, level), *found.details])
@@ -136,7 +136,8 @@ class Judge:
         return max(level * _LESS_DOUBT, self.limits.false_alarm_rate / _LESS_DOUBT / found.looks)
 
     def _in_sight(self, finding: Finding) -> float:
-        return _IN_SIGHT if finding.margin and not self.can_wait else _IN_SIGHT_EARLY
+        is_claimed_now = finding.margin and finding.is_claimed and not self.can_wait
+        return _IN_SIGHT if is_claimed_now else _IN_SIGHT_EARLY
 
     def _doubt(self, found: Finding, level: float) -> str:
         """Say why it is undecided, and how many records would decide it at the same rates."""
@@ -163,22 +164,47 @@ class Judge:
         return f"{why} No number of such records would settle it."
 
 
-def judge_steps(stage: StageEvidence, rules: Callable[[Step], Iterable[Part]]) -> Verdict:
+def judge_steps(
+    stage: StageEvidence, rules: Callable[[Step], Iterable[Part]], *, pools: bool = True
+) -> Verdict:
     """Apply a gate's rules to every step that it judges.
 
-    The main step comes with the answers that were gathered for it. Only it has margins, and only
-    it can be given more.
+    Only the main step's findings give bounds, and only it can be given more. If the gate ``pools``,
+    it comes with the answers that were gathered for it.
     """
+    judge = Judge.of(stage)
+    main = stage.gathered if pools else stage.main
 
     def parts_of(step: Step) -> list[Part]:
         if step.kind is MAIN:
-            return list(rules(stage.gathered))
+            return list(rules(main))
         return [
-            replace(part, margin=None, wants=None)
+            replace(part, is_claimed=False, wants=None)
             if isinstance(part, Finding)
             else structs.replace(part, wants=[])
             for part in rules(step)
         ]
 
-    steps = [step for step in stage.steps if step.kind is not MORE]
-    return across_steps(steps, Judge.of(stage).each(list(map(parts_of, steps))))
+    steps = [step for step in stage.steps if not (pools and step.kind is MORE)]
+    verdict = across_steps(steps, judge.each(list(map(parts_of, steps))))
+    if main is stage.main or verdict.failed:
+        return verdict
+    return all_of([verdict, _undiluted(judge, rules(stage.main))])
+
+
+def _undiluted(judge: Judge, parts: Iterable[Part]) -> Verdict:
+    """Judge the main step alone. A fault of sustained load need not recur in a short round."""
+    findings = [
+        replace(part, is_past_limit=False, is_near_limit=False)
+        for part in parts
+        if isinstance(part, Finding)
+    ]
+    alone = replace(judge, can_wait=True)(findings or [decide(True, "")])
+    if alone.failed:
+        message = f"Without the answers that were gathered: {alone.message}"
+        return structs.replace(alone, message=message, wants=[])
+    # If its harm was in sight, its own bound is stated, unless that would widen a set margin.
+    stated = [f for f in findings if f.margin and f.margin.asked_in(judge.limits) is None]
+    in_sight = [f for f in stated if not f.is_limit and f.chance() <= _IN_SIGHT_EARLY]
+    bounds = {each.margin.name: each.bound for each in in_sight if each.margin}
+    return Verdict(verdict="pass", message="", bounds=bounds)

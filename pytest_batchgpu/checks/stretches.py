@@ -39,7 +39,7 @@ def in_stretches(
         known = [each for each in values[span] if each is not None]
         return find(known, when) if known else None
 
-    chances = [(f.harm.chance(f.tolerance), span) for span in spans if (f := finding(span))]
+    chances = [(f.chance(), span) for span in spans if (f := finding(span))]
     if not chances:
         return
     _, worst = min(chances, key=itemgetter(0))
@@ -47,7 +47,7 @@ def in_stretches(
     began = units.duration(first.started_s - step.started_s)
     lasted = units.duration(max(each.ended_s for each in outcomes[worst]) - first.started_s)
     if found := finding(worst, f"for {lasted}, from {began} into it"):
-        yield replace(found, looks=found.looks * len(spans), is_quiet=True)
+        yield replace(found, looks=found.looks * len(spans), is_quiet=True, is_claimed=False)
 
 
 def _spans(count: int, shortest: int, longest: int) -> Iterator[slice]:

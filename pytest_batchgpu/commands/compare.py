@@ -34,6 +34,8 @@ def main(*, first: Path, newer: Sequence[Path], assignments: Sequence[str]) -> i
             raise InputError(
                 f"compare takes only limits, such as gates.max_latency_rise, not {assignment}."
             )
+        if assignment.startswith("gates.max_bad_records"):
+            raise InputError("Between two runs, the limit on bad records is gates.max_spoiled.")
     # Against the first run, to catch a slow slide; against the one before, to catch a lost gain.
     pairs = [(runs[old], runs[new]) for new in range(1, len(runs)) for old in sorted({0, new - 1})]
     for old, new in pairs:
@@ -123,6 +125,8 @@ def _judge(old: Baseline, new: Baseline, judge: Judge) -> list[Verdict]:
         own = judge if stage is shared[-1] else judge.earlier
         verdict = no_regression(old, new, stage, own) if stage in shared else uncompared
         verdicts.append(structs.replace(verdict, stage=stage.stage))
+    if judge.limits.max_accuracy_drop is not None and not new.has_gold:
+        verdicts.append(failed("gates.max_accuracy_drop is set, but there are no gold answers."))
     for stage in old.stages:
         # A run that stopped at a failure must not pass for having less to compare.
         if len(new.stages) < stage.stage <= new.through:

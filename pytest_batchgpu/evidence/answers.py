@@ -76,6 +76,12 @@ class Answers:
             heapq.nsmallest(SAMPLE, wanted, key=lambda line: sample_key(line.id))
         )
 
+    @property
+    def hide_thoughts(self) -> bool:
+        """Whether some have more tokens than their text can hold."""
+        texts = (each for each in self.outcomes.values() if not each.numbers)
+        return any(each.output_length > each.output_chars + 4 for each in texts)
+
     def shared_with(self, other: "Answers") -> list[str]:
         """Return a sample of the records that both have. It is the same sample every time."""
         shared = (id_ for id_ in self.outcomes if id_ in other.outcomes)

@@ -33,7 +33,7 @@ from pytest_batchgpu.night.results import (
 from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.reader import decode_saved, read
-from pytest_batchgpu.routes.requests import prompt_parts
+from pytest_batchgpu.routes.requests import prompt_text
 
 _ID = re.compile(r"(batchgpu\d)_([0-9a-f]{16})_(\d+)")
 _REJECTION = re.compile(rb'\{"id":"batchgpu\d_rejected_')
@@ -192,8 +192,7 @@ class Journal:
             os.close(self._file)
 
     def _look_at(self, entry: Entry, answer: Answer, model: str | None) -> None:
-        prompt = "\n\n".join(prompt_parts(entry.body))
-        self._census.look_at(entry.id, entry.body, prompt, answer.choices, model)
+        self._census.look_at(entry.id, entry.body, prompt_text(entry.body), answer.choices, model)
 
     def _is_done(self, position: int) -> bool:
         return position < len(self.states) and self.states[position] == DONE

@@ -34,6 +34,10 @@ def prompt_parts(body: Mapping[str, Any]) -> list[str]:
     return [*filter(None, [_text_of(body.get("instructions"))]), question_in(body)]
 
 
+def prompt_text(body: Mapping[str, Any]) -> str:
+    return "\n\n".join(prompt_parts(body))
+
+
 def prompt_length(body: Mapping[str, Any]) -> int:
     """Count the characters in all of a request's text."""
     return sum(map(len, prompt_parts(body)))

@@ -108,7 +108,8 @@ class Gatherer:
     def _least_answered(self, records: Sequence[Record], count: int) -> list[Record]:
         """Return none if they would not fill a batch. They would not show what a full one does."""
         answered = _times_answered([self._stage.gathered])
-        left = (each for each in records if answered[each.id] < _MOST_ANSWERS_TO_A_RECORD)
+        most = _MOST_ANSWERS_TO_A_RECORD if _repeats_may_differ(self._stage.gathered) else 1
+        left = (each for each in records if answered[each.id] < most)
         chosen = sorted(left, key=lambda record: answered[record.id])[:count]
         return chosen if len(chosen) >= self._stage.main.batch_size else []
 
@@ -135,6 +136,11 @@ def _as_if_ended(stage: StageEvidence) -> StageEvidence:
     *earlier, own = stage.run.stages
     stages = [*earlier, structs.replace(own, failure=None)]
     return replace(stage, run=structs.replace(stage.run, stages=stages))
+
+
+def _repeats_may_differ(step: Step) -> bool:
+    said = {(each.record_id, each.text_hash, each.good) for each in step.outcomes}
+    return len(said) > step.records or len(step.ids) == step.records
 
 
 def _times_answered(steps: Iterable[Step]) -> Counter[str]:

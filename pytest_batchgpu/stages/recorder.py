@@ -21,7 +21,7 @@ from pytest_batchgpu.rig.feeder import LoadPattern, Observed
 from pytest_batchgpu.rig.handle import EngineHandle, Result
 from pytest_batchgpu.rig.watchdog import Watchdog
 from pytest_batchgpu.routes.exchange import Body, Reply
-from pytest_batchgpu.routes.requests import prompt_parts
+from pytest_batchgpu.routes.requests import prompt_length, prompt_text
 from pytest_batchgpu.routes.table import Route, route_of
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stages.kept_tokens import KeptTokens
@@ -158,7 +158,6 @@ class Recorder:
     ) -> Transcript:
         record = task.record
         completion = result.completion
-        prompt = prompt_parts(body)
         text = completion.text
         error = completion.error
         score = Score(None, None if record.answer is None else False)
@@ -172,7 +171,7 @@ class Recorder:
         started = result.started - self._sampler.origin
         expected = self._workload.expected(record)
         numbers = route_of(body).limit_field is None
-        whole_prompt = "\n\n".join(prompt)
+        whole_prompt = prompt_text(body)
         marks = None if error or numbers else marks_of(body, whole_prompt, completion.every_choice)
         text = self._redact(text)
         return Transcript(
@@ -192,7 +191,7 @@ class Recorder:
             finish_reason=completion.finish_reason,
             prompt_tokens=completion.prompt_tokens,
             output_tokens=completion.output_tokens,
-            prompt_chars=sum(map(len, prompt)),
+            prompt_chars=prompt_length(body),
             output_chars=len(text),
             text_hash=zlib.crc32(text.encode()),
             ending=text[-_KEPT_CHARS:],

@@ -30,7 +30,9 @@ def faults(texts, limits=None, prompt="Question {}", request=None, model=lambda 
     ("text", "ending"),
     [
         ("!" * 200, "stop"),
-        ("the " * 30, "stop"),
+        ("the " * 60, "stop"),
+        ("So she has 16 eggs left. " * 80, "stop"),
+        ("0" * 400, "stop"),
         (STORY + "and so on " * 40, "stop"),
         ((STORY * 6)[:-17], "length"),
         ('{"name": "Ada"' + "\n" * 100, "length"),
@@ -47,6 +49,8 @@ def test_loops(text, ending):
     "text",
     [
         "billing",
+        "B-PER I-PER " + "O " * 34,
+        "negative\n" * 12,
         "| a | b |\n" + "| - | - |\n" * 40,
         json.dumps([0] * 200),
         json.dumps([{"found": False}] * 30),
@@ -78,6 +82,9 @@ def test_no_real_set_of_outputs_fails(data):
         (STORY, "one and the same long text"),
         ("I'm sorry, but I can't help with request {}.", "a refusal"),
         ("I cannot help with that.", "a refusal"),
+        ("[ERROR] The upstream model is overloaded. Try again later.", "same long text"),
+        ("Error: the model could not be found on this server.", "same long text"),
+        ("I cannot answer that: no relevant passage was found.", ""),
         ("billing", ""),
         ('{{"entities": [], "language": "en", "needs_review": false}}', ""),
         ("No relevant passage was found in the given document.", ""),
@@ -90,6 +97,14 @@ def test_one_answer_for_most_prompts(text, why):
     found = faults(texts, prompt=prompt)
     assert (why in found, bool(found)) == (True, bool(why))
     assert not faults(texts, Limits(max_same_answer=1), prompt)
+
+
+def test_prompts_that_differ_only_in_their_images_are_different():
+    census = Census()
+    for n in range(20):
+        request = {"messages": [{"role": "user", "content": [{"image_url": {"url": str(n)}}]}]}
+        census.look_at(str(n), request, "Describe it.", [Choice("I cannot help with that.")], None)
+    assert "a refusal" in census.faults(Limits())[0]
 
 
 def test_one_prompt_may_always_get_one_answer():

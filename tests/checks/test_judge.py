@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from pytest_batchgpu import checks
 from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.compare import compare
 from pytest_batchgpu.checks.findings import ACCURACY_DROP, Finding
@@ -16,8 +17,9 @@ from pytest_batchgpu.evidence.steps import Transcript
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.routes.sketch import sketch_of
 from pytest_batchgpu.settings.schema import Limits
+from pytest_batchgpu.settings.validate import validate
 from tests.checks.simulation import Labels, Simulation
-from tests.evidence import JUDGE, answers
+from tests.evidence import JUDGE, add_step, answers, last_stage
 
 
 def verdict_on(lost, gained, records, margin=None, **judge):
@@ -80,6 +82,33 @@ def test_labels_are_held_to_the_controls_own_rate(flips, share, temperature, pas
     for seed in range(3):
         model = Labels(random.Random(seed), flips, share)
         assert Simulation(model, temperature=temperature).result().passed == passes
+
+
+@pytest.mark.parametrize(
+    ("gate", "fault", "count"),
+    [(checks.errors, {"error": "boom"}, 8), (checks.accuracy_drop, {"correct": False}, 12)],
+)
+def test_clean_answers_that_were_gathered_do_not_dilute_the_main_steps_harm(gate, fault, count):
+    def fields(step, n):
+        return fault if step.batch_size == 256 and n < count else {}
+
+    stage = last_stage(fields, through=3, gates={"max_error_rate": 0.01})
+    add_step(stage, "more_control", range(500, 3000), batch_size=50)
+    add_step(stage, "more", range(500, 3000), lambda n: {"correct": n % 50 > 0})
+    for outcome in stage.step("more_control").outcomes[1::45]:
+        outcome.correct = False
+    assert gate(stage).failed
+
+
+def test_a_drop_that_the_user_accepts_is_accepted_in_every_step():
+    def wrong(n):
+        return {"correct": n % 20 > 0}
+
+    stage = last_stage(lambda step, n: wrong(n) if step.batch_size == 256 else {}, through=3)
+    add_step(stage, "soak", range(500), wrong)
+    assert checks.accuracy_drop(stage).failed
+    stage.run.settings = validate({"gates": {"max_accuracy_drop": 0.1}})
+    assert not checks.accuracy_drop(stage).failed
 
 
 def test_a_ranking_whose_scores_hardly_move_has_to_keep_its_best_document():

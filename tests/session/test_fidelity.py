@@ -30,7 +30,7 @@ def test_one_wrong_letter_is_seen_by_token_scores_and_not_by_text(gate, project,
 
 
 def test_a_healthy_engine_passes_and_only_its_changed_answers_are_scored(gate, serve):
-    run = gate(url=serve(scores=True).url).expect(0, "of records are swapped, corrupt or looping")
+    run = gate(url=serve(scores=True).url).expect(0, "swapped, corrupted or looped at most")
     steps = [
         s
         for stage in json.loads((run.folder / "run.json").read_text())["stages"]

@@ -25,8 +25,8 @@ def test_a_healthy_run_gathers_nothing_and_states_its_bounds(project, serve):
         {"accuracy_drop": 0.009, "bad_records": 0.009}, 0.1
     )
     assert run.output.splitlines()[-1].endswith(
-        "accuracy fell by at most 0.9 points, and at most 0.9% of records are swapped, corrupt or"
-        " looping."
+        "accuracy fell by at most 0.9 points, and the load swapped, corrupted or looped at most"
+        " 0.9% of records."
     )
     assert "so there are" not in run.output + (run.folder / "summary.md").read_text()
     assert "so there are" in (run.folder / "report.html").read_text()
@@ -107,6 +107,20 @@ def test_the_limits_on_answers_hold_at_night_and_in_an_audit(
     for command in (["run", f"--url={serve(**script).url}"], ["audit"]):
         project.batchgpu(*command, *files).expect(1, f"above gates.{setting} = 10.0%")
         project.batchgpu(*command, *files, f"--set=gates.{setting}=1").expect(0)
+
+
+@pytest.mark.parametrize(
+    ("added", "status"),
+    [
+        ({"output": {"summary": "!" * 200}}, 1),
+        ({"outputs": ["!" * 200]}, 1),
+        ({"category": "billing", "checkpoint": "/models/2027-01-04/step-120000/merged-weights"}, 0),
+    ],
+)
+def test_an_audit_looks_inside_objects_and_lists(project, added, status):
+    project.write("in.jsonl", [{"id": n, "question": f"Ticket {n}"} for n in range(20)])
+    project.write("out.jsonl", [{"id": n, **added} for n in range(20)])
+    project.batchgpu("audit", "--input=in.jsonl", "--output=out.jsonl").expect(status)
 
 
 def test_labels_that_change_under_load_fail_and_are_tabled(project, serve):

@@ -21,7 +21,7 @@ def errors(stage: StageEvidence) -> Verdict:
     """The engine lived through the stage, and at most ``max_error_rate`` of requests failed."""
     if stage.saved.failure:
         return failed(stage.saved.failure)
-    return judge_steps(stage, lambda step: _error_rate(stage, step))
+    return judge_steps(stage, lambda step: _error_rate(stage, step), pools=False)
 
 
 @gate(rank=20)
@@ -59,7 +59,8 @@ def _error_rate(stage: StageEvidence, step: Step) -> Iterator[Part]:
         yield decide(False, message + step.log_tail, observed=rate, limit=limit, samples=total)
         return
     found = share_within(stage, step, rule, len(failures), total)
-    yield replace(found, summary=message, details=step.log_tail.splitlines()[1:])
+    # Requests fail in bursts, so more answers would only dilute one.
+    yield replace(found, summary=message, details=step.log_tail.splitlines()[1:], wants=None)
     if limit:
         yield from share_in_stretches(step, rule)
 

@@ -141,10 +141,9 @@ def _without_scores(stage: StageEvidence, main: Step, pairs: int) -> Verdict:
 
 def _by_content(stage: StageEvidence, step: Step, pairs: Sequence[Pair]) -> Iterator[Part]:
     texts = [pair for pair in pairs if not pair.before.numbers]
-    hides_thought = any(p.before.output_length > p.before.output_chars + 4 for p in texts)
     terms = Terms(
         when=change_in(step, pairs),
-        labels_are_steady=not texts or (stage.run.fingerprint.is_greedy and not hides_thought),
+        labels_are_steady=not texts or stage.run.fingerprint.is_greedy,
         noise=lambda: noise_in(stage, step),
         min_agreement=stage.limits.min_agreement,
         exact=is_judged_exactly(stage, step) and (stage.is_last or 2 * len(pairs) >= step.records),

@@ -55,7 +55,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
         _in_time(stage, step, queue_s),
         *_read_whole(stage, step),
     ]
-    # Typical records would dilute a drop in the few padded ones, so those get a test of their own too.
+    # Typical records would dilute a drop in the few padded ones, so those are also tested alone.
     pairs = pair_up(stage, step)
     if pairs:
         verdicts.append(drop_between(pairs, "in a batch with the longest prompts"))

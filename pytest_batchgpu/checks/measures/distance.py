@@ -95,7 +95,7 @@ def _moved(pairs: list[_Sketched], terms: Terms) -> Iterator[Part]:
             tolerance=RARE,
             summary=summary,
             details=[f"  id {abbreviate([*dict.fromkeys(far)], 3)}"] if far else [],
-            wider_bound=harm.most() / seen if seen else 1,
+            wider_bound=Harm.among(len(set(far)), len(pairs)).most() / seen if seen else 1,
         )
     )
     if terms.allowed < 1 / 2:
