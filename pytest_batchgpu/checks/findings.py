@@ -1,13 +1,17 @@
 """What a measure found in some answers, before anything is decided about it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.evidence.verdict import Verdict, Want
 from pytest_batchgpu.settings.schema import DEFAULT_MAX_BAD_RECORDS, Limits
+from pytest_batchgpu.stats import fisher
+
+_LOOKS = 4
+"""Fisher's test is valid for one look, and the controls can double about so many times."""
 
 
 class Margin(NamedTuple):
@@ -39,6 +43,8 @@ class Finding:
     """Advice and examples, which are shown unless it passes."""
     tolerance: float = 0.0
     """The harm that a healthy engine has too, or that a limit allows."""
+    control: Harm | None = None
+    """The same count in other answers, which it has to exceed as well."""
     is_limit: bool = False
     """The tolerance is a limit, so an engine that is past it is no healthy one."""
     is_past_limit: bool = False
@@ -62,10 +68,24 @@ class Finding:
     unproven: Sequence[str] = ()
 
     def p_value(self) -> float:
-        return self.harm.p_value(self.tolerance)
+        return max(self.harm.p_value(self.tolerance), min(1, _LOOKS * self._by_the_control()))
 
     def chance(self) -> float:
-        return self.harm.chance(self.tolerance)
+        return max(self.harm.chance(self.tolerance), self._by_the_control())
+
+    def suspicion(self) -> float:
+        """Return its chance if the control's rate were exact, as more controls could make it."""
+        return self.harm.chance(max(self.tolerance, self.control.mean if self.control else 0))
+
+    def times(self, factor: float) -> "Finding":
+        control = self.control and self.control.times(factor)
+        return replace(self, harm=self.harm.times(factor), control=control)
+
+    def _by_the_control(self) -> float:
+        if self.control is None:
+            return 0.0
+        theirs = round(self.control.total), self.control.records
+        return fisher(*theirs, round(self.harm.total), self.harm.records)
 
     @cached_property
     def bound(self) -> float:

@@ -25,7 +25,7 @@ _WORTH_A_WORD = 0.05
 _GROSS_MARGINS = 2
 _GROSS_WITHOUT_A_MARGIN = 0.25
 _LESS_DOUBT = 4
-_MOST_RECORDS = 10**7
+_MOST_RECORDS = 10**6
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,9 @@ class Judge:
         if is_seldom or found.is_past_limit or misses_its_margin:
             verdict.verdict = "inconclusive"
             verdict.message = "\n".join([found.summary, self._doubt(found, level), *found.details])
-        elif chance * found.looks > self._in_sight(found) or harm.total < 2:
+        elif (
+            is_accepted or found.suspicion() * found.looks > self._in_sight(found) or harm.total < 2
+        ):
             if not found.is_near_limit:
                 return verdict
         elif chance * found.looks <= _WORTH_A_WORD and not (found.is_limit or self.can_wait):
@@ -137,7 +139,7 @@ class Judge:
 
     def _in_sight(self, finding: Finding) -> float:
         is_claimed_now = finding.margin and finding.is_claimed and not self.can_wait
-        return _IN_SIGHT if is_claimed_now else _IN_SIGHT_EARLY
+        return _IN_SIGHT if is_claimed_now and finding.control is None else _IN_SIGHT_EARLY
 
     def _doubt(self, found: Finding, level: float) -> str:
         """Say why it is undecided, and how many records would decide it at the same rates."""
@@ -155,11 +157,9 @@ class Judge:
         unseen = found.bound / max(harm.most(), 1e-9)
         records = float(harm.records)
         while (records := 1.2 * records) < _MOST_RECORDS:
-            more = harm.times(records / harm.records)
-            is_proof = more.p_value(found.tolerance) <= level and not (
-                is_asked and harm.mean <= margin
-            )
-            if is_proof or (found.margin and more.most() * unseen <= margin):
+            more = found.times(records / harm.records)
+            is_proof = more.p_value() <= level and not (is_asked and harm.mean <= margin)
+            if is_proof or (found.margin and more.harm.most() * unseen <= margin):
                 return f"{why} About {float(f'{records:.2g}'):,.0f} records would settle it."
         return f"{why} No number of such records would settle it."
 

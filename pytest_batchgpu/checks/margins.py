@@ -1,13 +1,15 @@
 """Measures a step by token scores: for rare corrupt records, and for a broad drift.
 
-Healthy models differ too much in their noise for a fixed limit. So both measures are against the
-control, which is the scores of the answers from the smallest batch.
+Healthy models differ too much in their noise for a fixed limit, and a mixture of experts has single
+tokens that look corrupt. So every measure is against the scores of answers from smaller batches.
 """
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+from msgspec import structs
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import RARE, Harm
@@ -16,67 +18,121 @@ from pytest_batchgpu.checks.verdicts import decide
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
-from pytest_batchgpu.stats import percentile
+from pytest_batchgpu.stats import wilson
 from pytest_batchgpu.text import one_line
 
-DEFAULT_MAX_MARGIN = 3.0
+LEAST_MAX_MARGIN = {False: 3.0, True: 1.0}
+"""For plain greedy answers, and for those scored by their log probabilities."""
+_WORST_OVER_NOISE = 6
+_LEAST_ASTRAY = 0.05
 _LEAST_DRIFT = 0.002
 """A mean margin up to this is never a drift. A control's can be exactly zero."""
 _DRIFT_OVER_NOISE = 3
-_FAR_OVER_NOISE = 4
+_DRIFT_CAP = 4
 _LEAST_CONTROLS = 4
 _EXAMPLES = 3
 
 
 class Control(NamedTuple):
     scores: Sequence[Scored]
-    batch_size: int
-    max_margin: float
-    """A record with a token over this is corrupt."""
+    """Each has its record's id."""
+    where: str
+    """Such as "at batch 10"."""
+    max_worst: dict[bool, float]
+    max_mean: dict[bool, float]
+    """By ``by_logprobs``. Both are well over the median, which spikes do not move."""
 
     @classmethod
-    def of(cls, scores: Sequence[Scored], batch_size: int, floor: float | None) -> "Control":
-        """Set the limit well over the controls' noise. One corrupt control does not raise it."""
-        worsts = sorted(each.worst for each in scores)
-        usual = min(percentile(worsts, 98), worsts[-2])
-        limit = max(floor or DEFAULT_MAX_MARGIN, _FAR_OVER_NOISE * usual)
-        return cls(scores, batch_size, max(limit, 2 * worsts[-1]) if worsts[-1] <= limit else limit)
+    def of(cls, scores: Sequence[Scored], where: str, floor: float | None) -> Self:
+        max_worst = {}
+        max_mean = {}
+        for kind, least in LEAST_MAX_MARGIN.items():
+            alike = [each for each in scores if each.by_logprobs == kind] or scores
+            worst = statistics.median(each.worst for each in alike)
+            mean = statistics.median(each.mean for each in alike)
+            max_worst[kind] = max(floor or least, _WORST_OVER_NOISE * worst)
+            max_mean[kind] = max(_LEAST_ASTRAY * (floor or least) / least, _DRIFT_OVER_NOISE * mean)
+        return cls(scores, where, max_worst, max_mean)
+
+    def has_a_far_token(self, scored: Scored) -> bool:
+        return scored.worst > self.max_worst[scored.by_logprobs]
+
+    def is_astray(self, scored: Scored) -> bool:
+        return scored.mean > self.max_mean[scored.by_logprobs]
+
+    def flags(self, scored: Scored) -> bool:
+        return self.has_a_far_token(scored) or self.is_astray(scored)
 
 
-def control_of(stage: StageEvidence) -> Control | None:
-    size = min(step.batch_size for step in (stage.main, *stage.ramp_so_far))
-    scores = {s.id: s for step in stage.ramp_so_far if step.batch_size == size for s in step.scores}
-    if len(scores) < _LEAST_CONTROLS:
-        return None
-    return Control.of(list(scores.values()), size, stage.limits.max_margin)
+def control_of(stage: StageEvidence, step: Step) -> Control | None:
+    """Return the scores at smaller batch sizes, or for a step outside the ramp, at its own too."""
+    steps = [
+        each
+        for saved in stage.run.stages
+        for each in saved.steps
+        if saved.number <= stage.number and (each.kind.in_ramp or each.kind.is_gathered)
+    ]
+    smaller = [each for each in steps if each.batch_size < step.batch_size and each.scores]
+    if not smaller and not step.kind.in_ramp:
+        least = min(each.batch_size for each in steps)
+        smaller = [each for each in steps if each.batch_size == least and each is not step]
+    return control_from(smaller, stage.limits.max_margin)
 
 
-def corrupt_records(step: Step, control: Control, whose: str = "") -> Finding:
-    """``whose`` names the engine of the ``control``, if that is not the step's own."""
+def control_from(steps: Sequence[Step], floor: float | None, where: str = "") -> Control | None:
+    scores = [scored for step in steps for scored in _by_record(step)]
+    sizes = " or ".join(map(str, sorted({step.batch_size for step in steps})))
+    is_enough = len(scores) >= _LEAST_CONTROLS
+    return Control.of(scores, where or f"at batch {sizes}", floor) if is_enough else None
+
+
+def _by_record(step: Step) -> list[Scored]:
+    record_of = {outcome.id: outcome.record_id for outcome in step.outcomes if outcome.lap}
+    return [structs.replace(each, id=record_of.get(each.id, each.id)) for each in step.scores]
+
+
+def corrupt_records(step: Step, control: Control) -> Iterator[Finding]:
+    """Count the answers with a token far off, and those that are off throughout."""
+    limit = max(control.max_worst[each.by_logprobs] for each in step.scores or control.scores)
+    yield _more_than_the_controls(
+        step, control, control.has_a_far_token, f"have a token that is over {limit:.3g} nats off"
+    )
+    if any(map(control.is_astray, step.scores)):
+        yield _more_than_the_controls(step, control, control.is_astray, "are off throughout")
+
+
+def _more_than_the_controls(
+    step: Step, control: Control, is_flagged: Callable[[Scored], bool], what: str
+) -> Finding:
+    ours, theirs = ([*filter(is_flagged, each)] for each in (_by_record(step), control.scores))
+    # A prompt that is flagged at any load says nothing about the load.
+    both = {each.id for each in ours} & {each.id for each in theirs}
+    corrupt = sorted((each for each in ours if each.id not in both), key=lambda each: -each.worst)
+    in_control = sum(each.id not in both for each in theirs)
     total = len(step.scores) + step.unchanged
-    limit = control.max_margin
-    corrupt = sorted((s for s in step.scores if s.worst > limit), key=lambda s: -s.worst)
-    in_control = Harm.among(sum(s.worst > limit for s in control.scores), len(control.scores))
-    claim = f"That no answer is corrupt: {len(corrupt):,} of {total:,} in the {step.label} look it."
-    examples = (f"  id {one_line(s.id, 60)}, {s.worst:.3g} nats: {s.excerpt}" for s in corrupt)
+    controls = len(control.scores)
+    harm = Harm.among(len(corrupt), total)
+    examples = [f"  id {one_line(s.id, 60)}, {s.worst:.3g} nats: {s.excerpt}" for s in corrupt]
+    claim = (
+        f"That no answer is corrupt: {len(ours):,} of {total:,} in the {step.label} look it, and so"
+        f" do {len(theirs):,} of {controls:,} {control.where}. A mixture of experts does that, and"
+        " so does a fault at every batch size."
+    )
     return Finding(
-        harm=Harm.among(len(corrupt), total),
-        tolerance=RARE if in_control.is_flat else in_control.most(),
+        harm=harm,
+        control=Harm.among(in_control, controls),
+        tolerance=RARE,
         summary=(
-            f"By token scores, {len(corrupt):,} of {units.count(total, 'answer')} have a token over"
-            f" {limit:.3g} nats behind the likeliest, against {in_control.total:,.0f} of"
-            f" {in_control.records:,}"
-            f" {f'from {whose}' if whose else f'at batch {control.batch_size}'}."
+            f"By token scores, {len(ours):,} of {units.count(total, 'answer')} {what}, against"
+            f" {len(theirs):,} of {controls:,} {control.where}."
         ),
-        details=[
-            f"{'This engine' if whose else 'The load'} corrupts answers:",
-            *list(examples)[:_EXAMPLES],
-        ]
+        details=["These answers are corrupt:", *examples[:_EXAMPLES]]
         if corrupt
         else ["To score more answers, raise fidelity.time_share."],
-        margin=None if whose else BAD_RECORDS,
-        wants="scores",
-        unproven=[claim] if corrupt else [],
+        margin=BAD_RECORDS,
+        wider_bound=max(harm.most() - wilson(in_control, controls)[0], Harm.among(0, total).most()),
+        wants="controls" if corrupt else "scores",
+        unproven=[claim] if ours else [],
     )
 
 
@@ -91,8 +147,8 @@ def drift(step: Step, control: Control) -> Part:
         return decide(True, message, observed=mean, limit=limit, samples=len(ours))
     harm, tolerance = drifted(ours, limit)
     summary = (
-        f"By token scores, the answers drift under load: their tokens trail the likeliest by"
-        f" {mean:.2g} nats on average, against {usual:.2g} at batch {control.batch_size}."
+        f"By token scores, the answers drift under load: their tokens are {mean:.2g} nats off on"
+        f" average, against {usual:.2g} {control.where}."
     )
     return Finding(
         harm=harm, tolerance=tolerance, summary=summary, wants="scores", observed=mean, limit=limit
@@ -108,5 +164,5 @@ def drifted(means: Iterable[float], limit: float) -> tuple[Harm, float]:
 
     Each record's is capped, so that a few cannot decide it.
     """
-    cap = _FAR_OVER_NOISE * limit
+    cap = _DRIFT_CAP * limit
     return Harm(Counter(min(1, mean / cap) for mean in means)), limit / _DRIFT_OVER_NOISE / cap

@@ -2,11 +2,11 @@
 
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.routes.decoding import is_all_text
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.table import route_at, without_url
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import one_line
-from pytest_batchgpu.workload.decoding import is_all_text
 
 
 class Abilities:

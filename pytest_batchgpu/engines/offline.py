@@ -18,12 +18,14 @@ from pytest_batchgpu import units
 from pytest_batchgpu.engines.base import Engine, EngineSetup
 from pytest_batchgpu.engines.http.responses import whole_reply
 from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
+from pytest_batchgpu.engines.scoring_limit import scoring_limit
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Gauges
 from pytest_batchgpu.machine.child import GRACE_S, Child
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, failure_reply
 from pytest_batchgpu.routes.table import for_route, route_at
+from pytest_batchgpu.routes.thoughts import SPECIAL_TOKENS
 
 _WORKERS = Path(__file__).with_name("workers")
 Message = dict[str, Any]
@@ -69,11 +71,15 @@ class OfflineEngine(Engine):
         reader, self._writer = await asyncio.open_connection(sock=ours, limit=2**28)
         self._listener = asyncio.create_task(self._listen(reader, self._child))
         try:
-            loaded = await self._call("load", model=settings.model, args=settings.engine_args)
+            loaded = await self._call(
+                "load", model=settings.model, args=settings.engine_args, keep=SPECIAL_TOKENS
+            )
         except EngineError:
             raise EngineError(f"The engine did not start: it {self._death}") from None
         self._models = loaded.get("models", [])
-        return EngineInfo(model=str(settings.model), **loaded)
+        cache = loaded.pop("cache_config", None)
+        limit = None if cache is None else scoring_limit(loaded.get("version"), cache)
+        return EngineInfo(model=str(settings.model), scoring_limit=limit, **loaded)
 
     async def send(self, request: Request) -> Reply:
         if (route := route_at(request.path)) is None:
@@ -112,8 +118,10 @@ class OfflineEngine(Engine):
     async def score(self, tokens: Tokens) -> list[TokenScore] | None:
         prompt = [*tokens.prompt]
         output = [*tokens.output]
-        answer = await self._call("score", prompt=prompt, output=output, model=tokens.model)
-        return [TokenScore(*row) for row in answer.get("scores", ())] or None
+        answer = await self._call(
+            "score", prompt=prompt, output=output, model=tokens.model, width=tokens.width
+        )
+        return msgspec.convert(answer.get("scores", []), list[TokenScore], str_keys=True) or None
 
     async def reset_cache(self) -> bool:
         self._latest = self._latest and structs.replace(self._latest, running=0, waiting=0)

@@ -12,9 +12,14 @@ from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.http import echo, stream
 from pytest_batchgpu.engines.http.client import Client
 from pytest_batchgpu.engines.http.endpoint import Endpoint
-from pytest_batchgpu.engines.http.prometheus import parse_cache_tokens, parse_gauges
+from pytest_batchgpu.engines.http.prometheus import (
+    parse_cache_config,
+    parse_cache_tokens,
+    parse_gauges,
+)
 from pytest_batchgpu.engines.http.response import Response
 from pytest_batchgpu.engines.protocol import EngineInfo, TokenScore
+from pytest_batchgpu.engines.scoring_limit import scoring_limit
 from pytest_batchgpu.errors import EngineError, InputError
 from pytest_batchgpu.evidence.samples import Gauges
 from pytest_batchgpu.files.nested import decode
@@ -94,13 +99,15 @@ class OpenAIEngine(Engine):
         self._fields = {"model": model}
         self._models = list(models)
         version = _json(await self.get("/version")).get("version")
+        version = version if isinstance(version, str) else None
         limit = card.get("max_model_len")
         return EngineInfo(
             model=model,
             models=self._models if self._models != [model] else [],
             aliases=_same_weights(model, models) if self._is_vllm else [],
             is_a_deployment=self._endpoint.is_azure,
-            version=version if isinstance(version, str) else None,
+            version=version,
+            scoring_limit=scoring_limit(version, parse_cache_config(metrics.body)),
             context_limit=limit if isinstance(limit, int) else None,
             cache_tokens=parse_cache_tokens(metrics.body),
         )

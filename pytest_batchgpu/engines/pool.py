@@ -85,6 +85,10 @@ class Pool(Engine):
             context_limit=min(
                 filter(None, (info.context_limit for info in infos.values())), default=None
             ),
+            scoring_limit=min(
+                (info.scoring_limit for info in infos.values() if info.scoring_limit is not None),
+                default=None,
+            ),
             aliases=[alias for info in infos.values() for alias in info.aliases],
             notes=list(dict.fromkeys(note for info in infos.values() for note in info.notes)),
             replicas=[member.replica for member in self._members],

@@ -1,11 +1,16 @@
 """What an engine says of itself and of given tokens, and a result as users see it."""
 
-from msgspec import Struct
+from typing import Any
+
+from msgspec import Struct, field
 
 from pytest_batchgpu.evidence.samples import Replica
-from pytest_batchgpu.routes.answer import Choice, Tokens, text_of
+from pytest_batchgpu.routes.answer import Choice, Place, Tokens, text_of
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.routes.reader import read
+
+SAFE_TO_SCORE = 1200
+"""Before version 0.35, vLLM holds a whole prompt's logits outside its memory budget."""
 
 
 class TokenScore(Struct, array_like=True, gc=False):
@@ -13,6 +18,8 @@ class TokenScore(Struct, array_like=True, gc=False):
     margin: float
     """How far it trails the likeliest token at its place, in nats."""
     likeliest: str
+    place: Place = field(default_factory=lambda: Place(0, {}))
+    """Only an answer that has its own log probabilities needs this."""
 
 
 class Completion(Struct, kw_only=True):
@@ -78,6 +85,10 @@ class EngineInfo(Struct, kw_only=True):
     """How many tokens its KV cache holds."""
     device: str | None = None
     dtype: str | None = None
+    defaults: dict[str, Any] | None = None
+    """The model's own settings for sampling, which a request can override. None is not known."""
+    scoring_limit: int | None = SAFE_TO_SCORE
+    """The most tokens that it is known to score at once without running out of memory."""
     replicas: list[Replica] = []
     notes: list[str] = []
     """What the user should be told about its start."""

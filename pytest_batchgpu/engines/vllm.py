@@ -1,10 +1,13 @@
 """vLLM by its two routes: its Python engine in a worker, and ``vllm serve`` on loopback."""
 
+import ast
+import contextlib
 import json
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from msgspec import structs
 
@@ -19,6 +22,9 @@ from pytest_batchgpu.settings.secrets import api_key
 
 _AS_MUCH_AS_FITS = -1
 _DTYPE = re.compile(r"\bdtype=torch\.(\w+)")
+_DEFAULTS = re.compile(r"sampling parameters have been overridden by .*?: `(\{.*?\})`")
+_REWORDED = "--generation-config vllm"
+"""Other versions word that warning otherwise, and all of them give this advice."""
 _CONTEXT_REDUCED = re.compile(r"max_model_len(?:: reduced)? from (\d+) to \d+")
 
 
@@ -29,7 +35,18 @@ class _Offline(OfflineEngine):
 
 class _Server(ServerEngine):
     async def start(self) -> EngineInfo:
-        return _with_the_log(await super().start(), self._child)
+        info = _with_the_log(await super().start(), self._child)
+        info.defaults = _defaults_in(self._child.log_text() if self._child else "")
+        return info
+
+
+def _defaults_in(log: str) -> dict[str, Any] | None:
+    """A server warns of the model's own defaults, if it has any. A quiet log shows nothing."""
+    if found := _DEFAULTS.search(log):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return dict(ast.literal_eval(found[1]))
+        return None
+    return {} if _DTYPE.search(log) and _REWORDED not in log else None
 
 
 def offline(setup: EngineSetup) -> OfflineEngine:

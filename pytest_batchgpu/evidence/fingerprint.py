@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from pytest_batchgpu.evidence.probe import Probe
 from pytest_batchgpu.text import difference, one_line
 
-_NOT_ALWAYS_KNOWN = ("dtype", "chat_template_hash")
+_NOT_ALWAYS_KNOWN = ("dtype", "chat_template_hash", "model_defaults")
 
 
 class Fingerprint(Struct, kw_only=True):
@@ -26,6 +26,8 @@ class Fingerprint(Struct, kw_only=True):
     seed: int = 0
     prompt_hash: str | None = None
     sampling: dict[str, Any] = {}
+    model_defaults: dict[str, Any] | None = None
+    """The model's own settings for sampling that the requests leave in force, if they are known."""
     scorer: str | None = None
     hardware: str | None = None
     """The engine's GPUs; without one, the CPU; for a remote server, its host."""

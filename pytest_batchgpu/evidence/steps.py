@@ -5,7 +5,7 @@ import math
 from msgspec import Struct, field, structs
 
 from pytest_batchgpu.evidence.load import EngineLoad
-from pytest_batchgpu.evidence.margins import Scored
+from pytest_batchgpu.evidence.margins import Draws, Scored
 from pytest_batchgpu.evidence.marks import Marks
 from pytest_batchgpu.evidence.samples import Usage
 from pytest_batchgpu.plan.steps import STEPS, StepKind
@@ -116,6 +116,9 @@ class Step(Struct, kw_only=True):
     """How many more in that sample were the same as their controls, and so were not scored."""
     unscored: int = 0
     """How many the engine was asked to score, and did not."""
+    too_long: int = 0
+    """How many had prompts that were not safe to score."""
+    draws: Draws = field(default_factory=Draws)
     outcomes: list[Outcome] = []
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Want = Literal["pairs", "answers", "repeats", "noise", "scores"]
+Want = Literal["pairs", "answers", "repeats", "noise", "scores", "controls"]
 """Evidence that a stage can gather. stages/gathering.py says what each kind is."""
 
 

@@ -12,6 +12,7 @@ from pytest_batchgpu.routes.constraints import field_names, fields_in
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.reader import decode_saved
 from pytest_batchgpu.routes.table import route_at
+from pytest_batchgpu.routes.thoughts import without_a_thought
 from pytest_batchgpu.text import one_line
 
 ADDED = ("output", "finish_reason", "prompt_tokens", "output_tokens", "error")
@@ -76,7 +77,7 @@ class Columns:
 
 def _output(answer: Answer) -> object:
     """Return the text, vector or score, or a list of them if there are several."""
-    answers: list[Any] = list(map(text_of, answer.choices))
+    answers: list[Any] = [without_a_thought(text_of(each)) for each in answer.choices]
     if numbers := answer.numbers:
         answers = (numbers.rows[:, 0] if numbers.kind == "scores" else numbers.rows).tolist()
         if numbers.ranking:

@@ -136,10 +136,21 @@ class EngineHandle:
         return self._loop.call(self.engine.render(body)) if route_of(body) is CHAT else None
 
     def score(self, answers: Sequence[Tokens]) -> list[list[TokenScore] | None]:
-        """Score answers together. One that fills the context loses its last token."""
-        room = (self.info.context_limit or 2**62) - 1
-        fitted = [structs.replace(t, output=t.output[: room - len(t.prompt)]) for t in answers]
-        return self._loop.call(score_in_time(self.engine, self.settings, fitted))
+        """Score answers together, as far as they fit the context and what is safe to score."""
+        room = min((self.info.context_limit or 2**62) - 1, self.info.scoring_limit or 2**62)
+        fitted = [
+            structs.replace(each, output=each.output[: room - len(each.prompt)])
+            for each in filter(self.may_score, answers)
+        ]
+        found = iter(self._loop.call(score_in_time(self.engine, self.settings, fitted)))
+        return [next(found) if self.may_score(each) else None for each in answers]
+
+    def may_score(self, answer: Tokens) -> bool:
+        """Whether its prompt leaves room for a fair part of it, within the engine's limit."""
+        limit = self.info.scoring_limit
+        return (
+            limit is None or len(answer.prompt) + min(len(answer.output), limit // 6) <= limit > 0
+        )
 
     def stop(self) -> None:
         if not self._stopped:

@@ -10,6 +10,9 @@ from pytest_batchgpu.routes.sketch import Floats, sketch_of
 
 CUT_OFF = "length"
 """The finish reason of every choice that ran out of tokens, whatever its server called that."""
+_LEAST_LISTED = 3
+_MOST_LISTED = 20
+_MOST_LISTED_IN_ALL = 8000
 
 
 class ToolCall(Struct):
@@ -33,6 +36,18 @@ class Numbers(Struct):
     """The document that each score belongs to, where only the best are given."""
 
 
+class Place(Struct, array_like=True, gc=False):
+    """The log probabilities at one token of a text."""
+
+    own: float
+    listed: dict[int, float]
+    """Those of the likeliest tokens, by id. From a server that gives words, by a negative hash."""
+
+    @property
+    def is_likeliest(self) -> bool:
+        return self.own >= max(self.listed.values(), default=0)
+
+
 class Tokens(Struct):
     """The token ids of a prompt under its chat template, and of an answer to it."""
 
@@ -41,6 +56,14 @@ class Tokens(Struct):
     replica: int | None = None
     model: str | None = None
     """The model that the request named. None stands for the engine's own."""
+    drawn: list[Place] = []
+    """For each token of ``output``, what the engine reported as it wrote it, if that was asked."""
+
+    @property
+    def width(self) -> int:
+        """How many of the likeliest tokens a rescoring lists, also at each of the prompt's."""
+        affordable = _MOST_LISTED_IN_ALL // (len(self.prompt) + len(self.output))
+        return min(_MOST_LISTED, max(_LEAST_LISTED, affordable)) if self.drawn else 1
 
 
 class Answer(Struct, kw_only=True):

@@ -4,6 +4,7 @@ import msgspec
 
 from pytest_batchgpu.routes.answer import Answer, Choice, Tokens, ToolCall
 from pytest_batchgpu.routes.exchange import Body, objects_in
+from pytest_batchgpu.routes.logprobs import places_in
 from pytest_batchgpu.routes.payload import Message, Payload, PayloadChoice
 
 _NO_MESSAGE = Message()
@@ -50,6 +51,9 @@ def _choice(choice: PayloadChoice) -> Choice:
 def _tokens(request: Body, reply: Payload, first: PayloadChoice) -> Tokens | None:
     prompt = reply.prompt_token_ids or first.prompt_token_ids
     output = first.token_ids or []
-    if not prompt or len(output) != reply.count("completion_tokens"):  # A hidden thought is a gap.
+    counted = reply.count("completion_tokens")  # A hidden thought may be a gap in the ids.
+    if not prompt or (len(output) != counted and len(reply.choices or ()) == 1):
         return None
-    return Tokens(prompt, output, model=request.get("model"))
+    drawn = places_in(first.logprobs)
+    is_whole = len(drawn) == len(output)
+    return Tokens(prompt, output, model=request.get("model"), drawn=drawn if is_whole else [])

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.schemas import json_misfit, matches
-from pytest_batchgpu.routes.thoughts import visible_part
+from pytest_batchgpu.routes.thoughts import visible_part, without_a_thought
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 
@@ -129,4 +129,4 @@ def _usable(kind: Kind, rule: object) -> Constraint | None:
 
 def _past_the_thought(text: str) -> str:
     """Leave out any thought before JSON. A tag inside JSON is text."""
-    return text if text.lstrip().startswith(("{", "[")) else visible_part(text)
+    return without_a_thought(text)

@@ -25,6 +25,7 @@ class PayloadChoice(Struct, gc=False):
     """vLLM says here what stopped the answer. It is null for the model's end token."""
     matched_stop: Any = UNSET
     """The same, from SGLang."""
+    logprobs: Raw = Raw()
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 

@@ -33,7 +33,7 @@ from pytest_batchgpu.stages.probing import add_short_answers, make_probe, score_
 from pytest_batchgpu.stages.prompt_sizing import find_a_cut_prompt
 from pytest_batchgpu.stages.recorder import Meter, Recorder
 from pytest_batchgpu.stages.rounds import Rounds
-from pytest_batchgpu.stages.token_scores import StageScorer, can_score, naming_the_scoring
+from pytest_batchgpu.stages.token_scores import StageScorer, abilities_of, naming_the_scoring
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import refuse_unless_served
 from pytest_batchgpu.workload.record import Record
@@ -119,8 +119,11 @@ class StageCollector:
             )
             self.recorder.thinking.learn_from_the_prompt(engine.render(requests[0]))
             self.run.cut_prompt = find_a_cut_prompt(engine, self.workload)
-            asked = self.settings.fidelity.time_share > 0
-            self.run.scores_tokens = asked and can_score(engine, requests[0])
+            kept = self.recorder.kept_tokens
+            kept.defaults = engine.info.defaults
+            kept.limits = self.settings.limits
+            if self.settings.fidelity.time_share > 0:
+                self.run.scores_tokens, kept.gets_logprobs = abilities_of(engine, requests[0])
         return engine
 
     def _check_the_models(self, engine: EngineHandle) -> None:
@@ -198,7 +201,7 @@ class StageCollector:
             if stage.number == 1:
                 texts = hashed_texts(run, engine, self.workload.prompter)
                 public = {name: redact(text) for name, text in texts.items()}
-                run.probe = make_probe(stage, kept.of(stage.main), scorer.of_main, public)
+                run.probe = make_probe(stage, engine, kept.of(stage.main), public)
                 score_the_baselines_probe(run, engine, kept.of(stage.main))
         if run.probe:
             add_short_answers(run.probe, stage)

@@ -85,6 +85,10 @@ def describe_engine(run: Run, engine: EngineHandle) -> None:
     run.fingerprint.revision = info.revision
     run.fingerprint.engine_version = info.version
     run.fingerprint.dtype = info.dtype
+    if info.defaults is not None:
+        asked = run.fingerprint.sampling
+        in_force = {name: v for name, v in info.defaults.items() if asked.get(name) is None}
+        run.fingerprint.model_defaults = in_force
     names = [name for replica in info.replicas for name in replica.gpu_names]
     if settings.ray_address and names:
         run.fingerprint.hardware = f"{_describe_gpus(names)} on Ray"

@@ -7,6 +7,7 @@ A verdict says what it ``wants``:
 - *repeats*: the main step's records again, which are the only ones that a baseline has.
 - *noise*: the controls again, to see how often they change by themselves.
 - *scores*: the token scores of more of the main step's answers.
+- *controls*: scored answers at a smaller batch size, first to the prompts that look corrupt.
 """
 
 from collections import Counter
@@ -17,6 +18,7 @@ from typing import Protocol
 from msgspec import structs
 
 from pytest_batchgpu.checks.definition import Gate
+from pytest_batchgpu.checks.margins import control_of
 from pytest_batchgpu.checks.pairs import control_steps
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
@@ -38,7 +40,7 @@ class Source(Protocol):
 
     def send(self, kind: StepKind, tasks: Sequence[Task], batch_size: int) -> None: ...
 
-    def score_more(self, seconds: float) -> bool:
+    def score(self, step: Step, seconds: float) -> bool:
         """Return whether there was an answer left to score."""
 
 
@@ -56,10 +58,11 @@ class Gatherer:
     def gather(self, gates: Collection[Gate]) -> None:
         rounds: dict[Want, Callable[[], bool]] = {
             "noise": self._noise,
+            "controls": self._scored_controls,
             "pairs": self._pairs,
             "answers": lambda: self._answers(self._records),
             "repeats": lambda: self._answers(self._records[: self._stage.plan.records]),
-            "scores": lambda: self._source.score_more(self._source.seconds_left() / 2),
+            "scores": lambda: self._score(self._stage.main),
         }
         for _ in range(_MOST_ROUNDS):
             stage = _as_if_ended(self._stage)
@@ -76,6 +79,27 @@ class Gatherer:
         once = [record for record in self._records if known[record.id] == 1]
         count = max(_LEAST_RECORDS, len(known) // 2)
         return self._send_controls(once[: self._affordable(self._controls[-1:], count)])
+
+    def _scored_controls(self) -> bool:
+        stage = self._stage
+        controls = self._controls
+        if not (controls and (control := control_of(stage, stage.main))):
+            return False
+        scored = Counter(each.id for each in control.scores)
+        known = _times_answered(controls)
+        flagged = {each.id for each in stage.main.scores if control.flags(each)}
+        left = (each for each in self._records if known[each.id] < _MOST_ANSWERS_TO_A_RECORD)
+        in_order = sorted(
+            left, key=lambda each: (scored[each.id] - (each.id in flagged), known[each.id])
+        )
+        count = max(_LEAST_RECORDS, len(control.scores), len(flagged))
+        has_sent = self._send_controls(in_order[: self._affordable(controls[-1:], count)])
+        if has_sent:
+            self._score(stage.step(MORE_CONTROL.name))
+        return self._score(stage.main) or has_sent
+
+    def _score(self, step: Step) -> bool:
+        return self._source.score(step, self._source.seconds_left() / 2)
 
     def _pairs(self) -> bool:
         """First the controls that are missing, then new records, and then the same ones again."""

@@ -1,14 +1,14 @@
 """Makes a run's probe, and has its engine score the baseline's."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import structs
 
 from pytest_batchgpu.engines.protocol import TokenScore
 from pytest_batchgpu.engines.workers.weights import shape_of
-from pytest_batchgpu.evidence.margins import SAMPLE, sample_key
+from pytest_batchgpu.evidence.margins import CLIP, SAMPLE, sample_key
 from pytest_batchgpu.evidence.probe import SCORED_ANSWERS, Probe, ProbeAnswer, shortened
 from pytest_batchgpu.evidence.reader import read_baseline
 from pytest_batchgpu.evidence.run import FORMAT, Run
@@ -25,25 +25,25 @@ _NOT_A_LETTER = re.compile(r"<[^<>]*>|[^A-Za-z0-9]")
 
 
 def make_probe(
-    stage: StageEvidence,
-    sample: Sequence[Kept],
-    scores: Mapping[str, Sequence[TokenScore]],
-    texts: dict[str, str],
+    stage: StageEvidence, engine: EngineHandle, sample: Sequence[Kept], texts: dict[str, str]
 ) -> Probe:
-    """Take the probe from the main step, with the ``scores`` that its answers already have."""
+    """Take the probe from the main step. Any answer will do for it, greedy or not."""
     outcomes = sorted(stage.main.answered, key=lambda outcome: sample_key(outcome.id))[:_TEXTS]
     answers = {
         t.id: ProbeAnswer(id=t.id, text=shortened(t.text)) for t in stage.transcripts(outcomes)
     }
-    scored = [each for each in sample if each.outcome.id in scores.keys() & answers][
-        :SCORED_ANSWERS
-    ]
+    usable = [each for each in sample if each.outcome.id in answers and engine.may_score(each.ids)]
+    scored = usable[:SCORED_ANSWERS]
     for each in scored:
-        answer = answers[each.outcome.id]
-        first = scores[answer.id][: _TOKENS // len(scored)]
-        answer.token_ids = list(each.tokens.output[: len(first)])
-        answer.margins = [round(score.margin, 4) for score in first]
-        answer.spelling = _spelling(first)
+        first = structs.replace(each.ids, output=each.ids.output[: _TOKENS // len(scored)])
+        if scores := engine.score([first])[0]:
+            answer = answers[each.outcome.id]
+            answer.token_ids = list(first.output[: len(scores)])
+            answer.margins = [round(score.margin, 4) for score in scores]
+            answer.spelling = _spelling(scores)
+            for at, place in enumerate(each.tokens.drawn[: len(scores)]):
+                if not place.is_likeliest:  # A draw or a penalty chose it, so it shows no noise.
+                    answer.margins[at] = max(answer.margins[at], CLIP)
     fingerprint = stage.run.fingerprint
     shape = shape_of(str(fingerprint.model), fingerprint.revision) if scored else None
     return Probe(format=FORMAT, answers=list(answers.values()), shape=shape, texts=texts)
@@ -73,7 +73,7 @@ def score_the_baselines_probe(run: Run, engine: EngineHandle, sample: Sequence[K
     ours = {each.outcome.id: each for each in sample}
     answers = [answer for answer in probe.answers if answer.token_ids and answer.id in ours]
     for answer in answers:
-        [scores] = engine.score([structs.replace(ours[answer.id].tokens, output=answer.token_ids)])
+        [scores] = engine.score([structs.replace(ours[answer.id].ids, output=answer.token_ids)])
         if scores and _spelling(scores) == answer.spelling:
             run.probe_margins[answer.id] = [round(score.margin, 4) for score in scores]
     if len(run.probe_margins) < len(answers) / 2:  # It has another tokenizer.

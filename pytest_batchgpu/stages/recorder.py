@@ -27,7 +27,6 @@ from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stages.kept_tokens import KeptTokens
 from pytest_batchgpu.stages.thinking import Thinking
 from pytest_batchgpu.stats import percentile
-from pytest_batchgpu.workload.decoding import is_all_text, is_plainly_greedy
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.score import Score
 from pytest_batchgpu.workload.workload import Workload
@@ -47,6 +46,11 @@ class Task(NamedTuple):
     @property
     def id(self) -> str:
         return f"{self.record.id}#{self.lap}" if self.lap else self.record.id
+
+    @property
+    def is_padded(self) -> bool:
+        """A later lap has only a tag in front."""
+        return bool(self.padding) and not self.lap
 
 
 class Meter(Protocol):
@@ -115,18 +119,14 @@ class Recorder:
         engine: EngineHandle,
     ) -> None:
         in_flight: dict[int, tuple[Task, Body]] = {}
-        wants_ids = self.kept_tokens.wanted and not (
-            step.kind.fresh_engines or step.kind.is_gathered
-        )
         routes: set[Route] = set()
 
         def bodies() -> Iterator[Body]:
             for position, task in enumerate(tasks):
                 body = self._workload.prompter.body(task.record, task.padding)
                 in_flight[position] = task, body
-                routes.add(route := route_of(body))
-                scorable = wants_ids and route.streams and is_all_text(body)
-                yield body | {"return_token_ids": True} if scorable else body
+                routes.add(route_of(body))
+                yield self.kept_tokens.asking(body, step, task.id, padded=task.is_padded)
 
         observed = Observed()
         name = f"stage {stage.number} {step.name}" if stage.number else "sweep"
@@ -142,8 +142,8 @@ class Recorder:
                 self.replies[task.id] = result.reply
             # The ids would still spell a secret that was taken out of the text.
             tokens = result.completion.tokens if line.text == result.completion.text else None
-            if tokens and wants_ids and not line.error:
-                self.kept_tokens.add(step.outcomes[-1], tokens, greedy=is_plainly_greedy(body))
+            if tokens and self.kept_tokens.wanted and not line.error:
+                self.kept_tokens.add(step.outcomes[-1], tokens, body)
             self._meter.show(label, len(step.outcomes), total)
         step.peak_in_flight = max(step.peak_in_flight, observed.peak_in_flight)
         step.harness_lag_s = percentile(observed.lags or [0.0], 99)
@@ -203,5 +203,5 @@ class Recorder:
             thinking=thinking,
             fields=scorer.fields(score, record),
             lap=task.lap,
-            padded=bool(task.padding) and not task.lap,
+            padded=task.is_padded,
         )

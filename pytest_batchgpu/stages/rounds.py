@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.plan.steps import StepKind
 from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.recorder import Task
@@ -23,6 +24,6 @@ class Rounds:
         """Add the tasks to the stage's one step of that kind."""
         self.context_for(kind).record(tasks, batch_size)
 
-    def score_more(self, seconds: float) -> bool:
+    def score(self, step: Step, seconds: float) -> bool:
         with naming_the_scoring():
-            return seconds > 0 and self.scorer.score_more(seconds)
+            return seconds > 0 and self.scorer.score(step, seconds)

@@ -10,7 +10,7 @@ from pytest_batchgpu.rig.handle import Result
 from pytest_batchgpu.routes.thoughts import began_in_a_thought, ends_in_a_thought
 
 _MOST_HELD = 32
-_ENDING_CHARS = 20
+_ENDING_CHARS = 32
 """Earlier in a prompt, a tag is the user's own text."""
 
 
@@ -41,8 +41,8 @@ class Thinking:
 
     def was_cut_off(self, answer: Completion) -> bool:
         """Whether the answer ran out of tokens before its thought ended."""
-        opening = "<think>" if self._opened_by_template else ""
-        return answer.finish_reason == "length" and ends_in_a_thought(opening + answer.text)
+        opened = bool(self._opened_by_template)
+        return answer.finish_reason == "length" and ends_in_a_thought(answer.text, opened=opened)
 
     def _learn_from(self, answer: Completion) -> None:
         if began_in_a_thought(answer.text):

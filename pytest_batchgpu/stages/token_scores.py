@@ -4,10 +4,13 @@ Whether an answer is right is another score, which the recorder gives.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pytest_batchgpu import checks
+from pytest_batchgpu.analysis.draws import count_draws, count_greedy, margins_of
+from pytest_batchgpu.checks.margins import LEAST_MAX_MARGIN
 from pytest_batchgpu.checks.pairs import pairing
 from pytest_batchgpu.engines.protocol import TokenScore
 from pytest_batchgpu.errors import EngineError
@@ -18,6 +21,9 @@ from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.routes.answer import Tokens
+from pytest_batchgpu.routes.decoding import Decoding
+from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.logprobs import asking_for_logprobs
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.stages.kept_tokens import Kept, KeptTokens
 from pytest_batchgpu.stages.recorder import Meter
@@ -30,17 +36,28 @@ _LEAST_ANSWERS = 2
 _LEAST_IN_MAIN = 8
 _AT_ONCE = 4
 _TOKENS_AT_ONCE = 4096
-_MOST_SECOND_LOOKS = 16
 _CONTEXT_TOKENS = 10
+_MOST_EXCERPTS = 16
 
 
-def can_score(engine: EngineHandle, request: dict[str, object]) -> bool:
-    """Try whether the engine returns an answer's token ids, and can score them."""
+def abilities_of(engine: EngineHandle, request: Body) -> tuple[bool, bool]:
+    """Try whether the engine can score its answers, and whether it reports their decoding too."""
     if not route_of(request).streams:
-        return False
-    [answer] = engine.generate([request], max_tokens=2, return_token_ids=True)
-    with naming_the_scoring():
-        return bool(answer.tokens and engine.score([answer.tokens])[0])
+        return False, False
+    # The run's own prompt could be too long to score.
+    chat = {"messages": [{"role": "user", "content": "Hello"}]}
+    trial: Body = chat if "messages" in request else {"prompt": "Hello"}
+    trial |= {"return_token_ids": True, "model": request.get("model")}
+
+    def scored(body: Body) -> Tokens | None:
+        [answer] = engine.generate([body], max_tokens=2)
+        with naming_the_scoring():
+            return answer.tokens if answer.tokens and engine.score([answer.tokens])[0] else None
+
+    if not scored(trial):
+        return False, False
+    tokens = scored(asking_for_logprobs(trial))
+    return True, bool(tokens and tokens.drawn)
 
 
 @contextmanager
@@ -57,8 +74,8 @@ def naming_the_scoring() -> Iterator[None]:
 class StageScorer:
     """Scores a sample of each step's answers, a few at a time, until its time is up.
 
-    An answer that is the same as its control is counted and not scored. One with an unlikely token
-    is scored a second time, and keeps the smaller margins.
+    An answer that is the same as its control is counted and not scored. One with a token far off is
+    scored a second time, and the places where the two scorings disagree are left out.
     """
 
     def __init__(
@@ -74,129 +91,132 @@ class StageScorer:
         self._kept = kept
         self._meter = meter
         self._redact = redact
-        self._second_looks = 0
         self._on_padding_s = 0.0
-        self._done_in_main = 0
-        self.of_main: dict[str, list[TokenScore]] = {}
-        """The scores of the main step's answers, by id."""
+        self._done: dict[str, set[str]] = defaultdict(set)
+        """The ids that each step's scoring has got past."""
 
     def score_steps(self) -> None:
         """Score each step's sample. The main step comes last, and gets what time is left."""
         stage = self._stage
-        began = self._now()
         stages = stage.run.stages
         timed_s = sum(step.elapsed_s for each in stages for step in each.steps)
         earned_s = stage.run.settings.fidelity.time_share * timed_s
         allowed_s = max(_LEAST_S, earned_s - sum(each.scoring_s for each in stages))
+        self._kept.look_for_a_penalty(stage.main)
         judged = [step for step in stage.steps if checks.fidelity.name not in step.kind.opts_out]
         others = [step for step in judged if step.kind is not MAIN]
         for step in others:
-            self._score(step, self._now() + allowed_s * _SHARE_OF_OTHER_STEPS / len(others))
-        self._score(stage.main, began + allowed_s)
-        stage.saved.scoring_s = self._now() - began
+            self.score(step, allowed_s * _SHARE_OF_OTHER_STEPS / len(others))
+        self.score(stage.main, allowed_s - stage.saved.scoring_s)
 
-    def score_more(self, seconds: float) -> bool:
-        """Go on with the main step's sample. Return whether any of it was left."""
+    def score(self, step: Step, seconds: float) -> bool:
+        """Go on with a step's sample for so long. Return whether any of it was left."""
         began = self._now()
-        done = self._done_in_main
-        self._score(self._stage.main, began + seconds)
+        done = self._done[step.name]
+        left = [each for each in self._kept.of(step) if each.outcome.id not in done]
+        sample = [each for each in left if each.has_logprobs or each.decoding.takes_the_likeliest]
+        least = _LEAST_IN_MAIN if step.kind is MAIN else _LEAST_ANSWERS
+        if step.kind is MAIN and self._stage.number == 1:  # These are every later step's controls.
+            least = SCORED_ANSWERS
+        tried = same = refused = 0
+        for group, skipped in self._groups(step, sample):
+            if group and tried >= least and self._now() > began + seconds:
+                break
+            done.update(each.outcome.id for each in group + skipped)
+            step.too_long += sum(not self._engine.may_score(each.ids) for each in skipped)
+            same += sum(self._engine.may_score(each.ids) for each in skipped)
+            tried += len(group)
+            refused += self._score_together(step, group)
+            label = f"stage {self._stage.number} {step.name}, scoring"
+            self._meter.show(label, tried + same, len(sample))
+        step.unscored += refused
+        # Only changed answers are scored. Scale the unchanged count by the share that was, to keep
+        # the rate unbiased.
+        step.unchanged += same * (tried - refused) // tried if refused else same
         self._stage.saved.scoring_s += self._now() - began
-        return self._done_in_main > done
+        return bool(sample)
 
     def _now(self) -> float:
         """A clock that stops for padded prompts, whose time long_inputs.time_budget covers."""
         return time.monotonic() - self._on_padding_s
 
-    def _score(self, step: Step, deadline: float) -> None:
-        pair = pairing(self._stage, step)
-        sample = self._kept.of(step)
-        if for_the_probe := self._makes_the_probe(step):
-            least = SCORED_ANSWERS
-        else:
-            least = _LEAST_IN_MAIN if step.kind is MAIN else _LEAST_ANSWERS
-            sample = [each for each in sample if each.greedy]
-
-        def is_unchanged(outcome: Outcome) -> bool:
-            found = None if for_the_probe else pair(outcome)
-            return found is not None and found.before.text_hash == outcome.text_hash
-
-        done = self._done_in_main if step.kind is MAIN else 0
-        tried = same = refused = self._second_looks = 0
-        for group, unchanged in self._groups(sample[done:], is_unchanged):
-            if group and tried >= least and self._now() > deadline:
-                break
-            same += unchanged
-            done += len(group) + unchanged
-            tried += len(group)
-            asked_at = time.monotonic()
-            found = self._engine.score([each.tokens for each in group])
-            if any(each.outcome.padded for each in group):
-                self._on_padding_s += time.monotonic() - asked_at
-            for each, scores in zip(group, found, strict=True):
-                if scores:
-                    self._save(step, each, scores)
-                else:
-                    refused += 1
-            label = f"stage {self._stage.number} {step.name}, scoring"
-            self._meter.show(label, done, len(sample))
-        if step.kind is MAIN:
-            self._done_in_main = done
-        step.unscored += refused
-        # Only changed answers are scored. Scale the unchanged count by the share that was, to keep
-        # the rate unbiased.
-        step.unchanged += same * (tried - refused) // tried if refused else same
-
-    def _makes_the_probe(self, step: Step) -> bool:
-        """A probe needs scores of its own, and can use any answer, greedy or not."""
-        return step.kind is MAIN and self._stage.number == 1
-
     def _groups(
-        self, sample: Sequence[Kept], is_unchanged: Callable[[Outcome], bool]
-    ) -> Iterator[tuple[list[Kept], int]]:
-        """Yield a few answers to score together, and how many unchanged ones lay between them.
+        self, step: Step, sample: Sequence[Kept]
+    ) -> Iterator[tuple[list[Kept], list[Kept]]]:
+        """Yield a few answers to score together, and those between them that are not scored.
 
         An answer that came out the same at two loads owes nothing to the load, and costs no time.
         """
-        at_once = min(_AT_ONCE, *(step.batch_size for step in self._stage.ramp_so_far))
+        pair = pairing(self._stage, step)
+
+        def is_unchanged(outcome: Outcome) -> bool:
+            found = None if step.kind.is_gathered else pair(outcome)
+            return found is not None and found.before.text_hash == outcome.text_hash
+
+        at_once = min(_AT_ONCE, *(each.batch_size for each in self._stage.ramp_so_far))
+        most_tokens = self._engine.info.scoring_limit or _TOKENS_AT_ONCE
         group: list[Kept] = []
-        unchanged = 0
+        skipped: list[Kept] = []
         for each in sample:
-            if is_unchanged(each.outcome):
-                unchanged += 1
+            if is_unchanged(each.outcome) or not self._engine.may_score(each.ids):
+                skipped.append(each)
                 continue
-            group.append(each)
-            if len(group) == at_once or sum(_size(k.tokens) for k in group) >= _TOKENS_AT_ONCE:
-                yield group, unchanged
+            if group and (len(group) == at_once or _size([*group, each]) > most_tokens):
+                yield group, skipped
                 group = []
-                unchanged = 0
-        yield group, unchanged
+                skipped = []
+            group.append(each)
+        yield group, skipped
 
-    def _save(self, step: Step, answer: Kept, scores: list[TokenScore]) -> None:
-        outcome = answer.outcome
-        if self._makes_the_probe(step):
-            self.of_main[outcome.id] = scores
-        if not answer.greedy:
-            return
-        if _worst(scores) > CLIP and self._second_looks < _MOST_SECOND_LOOKS:
-            self._second_looks += 1  # The noise may have been in the scoring.
-            [again] = self._engine.score([answer.tokens])
-            pairs = zip(scores, again or scores, strict=True)
-            scores = [min(pair, key=lambda score: score.margin) for pair in pairs]
-        excerpt = self._excerpt(scores) if _worst(scores) > CLIP else ""
-        step.scores.append(Scored.of(outcome.id, [score.margin for score in scores], excerpt))
+    def _score_together(self, step: Step, group: Sequence[Kept]) -> int:
+        """Return how many the engine refused."""
+        asked_at = time.monotonic()
+        answers = [each.tokens for each in group]
+        found = self._engine.score(answers)
+        for kept, tokens, scores in zip(group, answers, found, strict=True):
+            if scores:
+                step.scores.append(self._scored(step, kept, tokens, scores))
+        if any(each.outcome.padded for each in group):
+            self._on_padding_s += time.monotonic() - asked_at
+        return sum(not scores for scores in found)
 
-    def _excerpt(self, scores: Sequence[TokenScore]) -> str:
-        place = max(range(len(scores)), key=lambda at: scores[at].margin)
-        around = scores[max(0, place - _CONTEXT_TOKENS) : place + _CONTEXT_TOKENS]
-        text = "".join(f"[[{s.word}]]" if s.margin > CLIP else s.word for s in around)
-        return one_line(
-            self._redact(f'"...{text}...", in place of "{scores[place].likeliest}"'), 300
-        )
+    def _scored(self, step: Step, kept: Kept, tokens: Tokens, scores: list[TokenScore]) -> Scored:
+        margins = token_margins(tokens, scores, kept.decoding)
+        far = min(CLIP, LEAST_MAX_MARGIN[kept.has_logprobs])
+        if max(margins) > far and (again := self._engine.score([tokens])[0]):
+            margins = where_they_agree(margins, token_margins(tokens, again, kept.decoding))
+        if kept.has_logprobs:
+            count_draws(step.draws, tokens, [each.place for each in scores], kept.decoding)
+        elif kept.decoding.is_penalised is False:
+            count_greedy(step.draws, margins)
+        scored = Scored.of(kept.outcome.id, margins, by_logprobs=kept.has_logprobs)
+        worse = sum(each.worst >= scored.worst for each in step.scores)
+        if scored.worst > far and worse < _MOST_EXCERPTS:
+            spelled = scores if scores[0].word else self._engine.score([kept.ids])[0]
+            scored.excerpt = self._excerpt(spelled or scores, margins, far)
+        return scored
+
+    def _excerpt(self, scores: Sequence[TokenScore], margins: Sequence[float], far: float) -> str:
+        place = max(range(len(margins)), key=margins.__getitem__)
+        around = range(max(0, place - _CONTEXT_TOKENS), min(len(margins), place + _CONTEXT_TOKENS))
+        words = (f"[[{scores[n].word}]]" if margins[n] > far else scores[n].word for n in around)
+        text = f'"...{"".join(words)}..."'
+        if scores[place].margin:
+            text += f', in place of "{scores[place].likeliest}"'
+        return one_line(self._redact(text), 300)
 
 
-def _size(tokens: Tokens) -> int:
-    return len(tokens.prompt) + len(tokens.output)
+def token_margins(tokens: Tokens, scores: Sequence[TokenScore], decoding: Decoding) -> list[float]:
+    if tokens.drawn:
+        return margins_of(tokens, [each.place for each in scores], decoding)
+    return [each.margin for each in scores]
 
 
-def _worst(scores: Sequence[TokenScore]) -> float:
-    return max(score.margin for score in scores)
+def where_they_agree(first: Sequence[float], second: Sequence[float]) -> list[float]:
+    """A place that two quiet scorings see very differently is noisy in itself, and counts as 0."""
+    pairs = map(sorted, zip(first, second, strict=True))
+    return [low if high - low <= max(CLIP / 2, low / 2) else 0.0 for low, high in pairs]
+
+
+def _size(group: Sequence[Kept]) -> int:
+    return sum(len(each.ids.prompt) + len(each.ids.output) for each in group)

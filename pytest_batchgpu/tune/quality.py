@@ -10,7 +10,7 @@ from pytest_batchgpu.checks.divergence import divergence
 from pytest_batchgpu.checks.drops import drop_between
 from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.judge import Judge
-from pytest_batchgpu.checks.margins import control_of, corrupt_records
+from pytest_batchgpu.checks.margins import control_from, corrupt_records
 from pytest_batchgpu.checks.pairs import Pair, pairing
 from pytest_batchgpu.checks.verdicts import decide, failed
 from pytest_batchgpu.evidence.answers import Answers
@@ -96,8 +96,9 @@ def _first_lap_of_the_soak(stage: StageEvidence) -> Answers:
 def _corrupt_tokens(old: StageEvidence, new: StageEvidence) -> Iterator[Part]:
     """A fault at every batch size is in the candidate's own control too, so use the reference's."""
     steps = [step for step in new.ramp_so_far if step.scores]
-    if control := control_of(old):
-        yield from (corrupt_records(s, control, "the reference") for s in steps)
+    if control := control_from(old.ramp_so_far, old.limits.max_margin, "from the reference"):
+        for step in steps:
+            yield from (replace(each, is_claimed=False) for each in corrupt_records(step, control))
 
 
 def _by_token_scores(drift: Verdict, allowed: float) -> Change | None:

@@ -17,7 +17,7 @@ from tests.benchmarks.common import VLLM_ARGUMENTS, scratch_project, show, vllm_
 from tests.evidence import last_stage
 from tests.support import MODEL, stages
 
-TRIALS, RECORDS, CONTROLS, TOKENS = 2000, 500, 50, 32
+TRIALS, RECORDS, CONTROLS, TOKENS = 2000, 500, 550, 32
 JUDGE = Judge.of(last_stage(through=3))
 TASKS = "Describe|Explain|Write a story about|Write an advert for|Give advice on"
 PLACES = "Japan|winter|the desert|a big city|the year 1900|a village|space|a school|Peru|the rain"
@@ -66,7 +66,7 @@ def healthy(project, engine, dtype, records=RECORDS):
 
 
 def failure_rate(control, loaded, corrupted):
-    """Judge resampled steps of 500 records, 2% of them from ``corrupted``, against 50 controls."""
+    """Judge resampled steps of 500 records, 2% of them from ``corrupted``, against 550 controls."""
     draw, failures = random.Random(0).choices, 0
     for _ in range(TRIALS):
         scores = draw(corrupted, k=RECORDS // 50) if corrupted else []
@@ -74,8 +74,15 @@ def failure_rate(control, loaded, corrupted):
             None, draw(loaded.scores + [None] * loaded.unchanged, k=RECORDS - len(scores))
         )
         step = structs.replace(loaded, scores=scores, unchanged=RECORDS - len(scores))
-        controls = Control.of(draw(control.scores, k=CONTROLS), control.batch_size, None)
-        failures += JUDGE([corrupt_records(step, controls), drift(step, controls)]).failed
+        controls = Control.of(
+            [
+                structs.replace(s, id=f"c{n}")
+                for n, s in enumerate(draw(control.scores, k=CONTROLS))
+            ],
+            "",
+            None,
+        )
+        failures += JUDGE([*corrupt_records(step, controls), drift(step, controls)]).failed
     return failures / TRIALS
 
 

@@ -163,7 +163,7 @@ class Simulation:
         step.elapsed_s, step.finished = step.elapsed_s + seconds, True
         self.spent_s += seconds
 
-    def score_more(self, _seconds):
+    def score(self, _step, _seconds):
         return False
 
 

@@ -5,6 +5,7 @@ import random
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from pytest_batchgpu import checks
 from pytest_batchgpu.checks.compare import compare_versions
@@ -16,8 +17,9 @@ from pytest_batchgpu.evidence.probe import Probe, ProbeAnswer
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step, Transcript
 from pytest_batchgpu.evidence.upgrade import upgrade_run
+from pytest_batchgpu.routes.decoding import Decoding, is_all_text
 from pytest_batchgpu.settings.schema import Limits
-from pytest_batchgpu.workload.decoding import is_all_text, is_plainly_greedy
+from pytest_batchgpu.stages.token_scores import where_they_agree
 from tests.evidence import JUDGE, answers, last_stage, make_run
 from tests.support import read_jsonl, stages
 
@@ -198,8 +200,8 @@ def scores(count, chance, noise=0.1, tail=0.0):
 
 def fails(control, loaded):
     step = Step(name="main", batch_size=50, ids=[], scores=loaded)
-    control = Control.of(control, 10, None)
-    return JUDGE([corrupt_records(step, control), drift(step, control)]).failed
+    control = Control.of([replace(each, id=f"c{n}") for n, each in enumerate(control)], "", None)
+    return JUDGE([*corrupt_records(step, control), drift(step, control)]).failed
 
 
 @pytest.mark.parametrize("noise", [1e-6, 0.1, 1.0], ids=["float32", "bfloat16", "a penalty"])
@@ -215,19 +217,26 @@ def test_a_tail_that_the_control_has_too_is_no_alarm():
     assert not any(fails(*(scores(400, chance, tail=0.015) for _ in "ab")) for _ in range(30))
 
 
-@pytest.mark.parametrize(("corrupt", "failed"), [(1, False), (5, False), (6, True)])
-def test_how_many_corrupt_records_of_500_it_takes(corrupt, failed):
+@pytest.mark.parametrize(
+    ("corrupt", "controls", "failed"),
+    [(1, 5000, False), (6, 5000, True), (6, 50, False), (15, 550, True)],
+)
+def test_how_many_corrupt_records_of_500_it_takes(corrupt, controls, failed):
     chance = random.Random(0)
     loaded = scores(corrupt, chance, tail=1) + scores(500 - corrupt, chance)
-    assert fails(scores(50, chance), loaded) == failed
+    assert fails(scores(controls, chance), loaded) == failed
 
 
-@pytest.mark.parametrize(("worst", "corrupt"), [(1.6, 10), (9, 250)])
+@pytest.mark.parametrize(("worst", "corrupt"), [(1.6, 20), (9, 25)])
 def test_one_noisy_control_does_not_blind_the_test(worst, corrupt):
     chance = random.Random(0)
-    control = [*scores(29, chance), Scored(id="", mean=0.01, worst=worst)]
+    control = [*scores(549, chance), Scored(id="", mean=0.01, worst=worst)]
     loaded = [Scored(id="", mean=0, worst=15)] * corrupt + scores(500 - corrupt, chance)
     assert fails(control, loaded)
+
+
+def test_a_place_where_two_scorings_disagree_is_left_out():
+    assert where_they_agree([0.1, 12, 20], [0.3, 3, 18]) == [0.1, 0, 18]
 
 
 def test_a_broad_drift_fails_though_no_token_is_far_behind():
@@ -282,7 +291,7 @@ def test_a_run_from_before_the_gate_is_judged_without_it():
     ],
 )
 def test_only_known_fields_leave_a_request_greedy(fields, greedy):
-    assert is_plainly_greedy({"prompt": "", "temperature": 0} | fields) == greedy
+    assert Decoding.of({"prompt": "", "temperature": 0} | fields, {}).takes_the_likeliest == greedy
 
 
 def test_token_ids_do_not_stand_for_an_image():

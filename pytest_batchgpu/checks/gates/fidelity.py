@@ -10,7 +10,7 @@ from pytest_batchgpu.checks.divergence import divergence, unavailable
 from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.judge import judge_steps
 from pytest_batchgpu.checks.margins import (
-    DEFAULT_MAX_MARGIN,
+    LEAST_MAX_MARGIN,
     Control,
     control_of,
     corrupt_records,
@@ -25,6 +25,7 @@ from pytest_batchgpu.checks.pairs import (
     noise_in,
     sampled_pairs,
 )
+from pytest_batchgpu.checks.sampling import as_asked
 from pytest_batchgpu.checks.shares import is_judged_exactly
 from pytest_batchgpu.checks.verdicts import decide, failed, skipped
 from pytest_batchgpu.evidence.answers import Answers, TextPair
@@ -51,21 +52,13 @@ def fidelity(stage: StageEvidence) -> Verdict:
 
     They are also those of the baseline's model.
     """
-    control = control_of(stage)
 
     def rules(step: Step) -> Iterator[Part]:
         if step.kind is MAIN and stage.run.baseline:
             yield from _against_the_baseline(stage, step)
-        yield from _under_load(stage, step, control)
+        yield from _under_load(stage, step)
 
-    verdict = judge_steps(stage, rules)
-    if control and control.max_margin > (stage.limits.max_margin or DEFAULT_MAX_MARGIN):
-        verdict.unproven.append(
-            f"That tokens under {control.max_margin:.3g} nats behind the likeliest are right: even"
-            f" at batch {control.batch_size}, some trail by a quarter of that or more. A penalty in"
-            " the model's defaults does that, and so does a fault at every batch size."
-        )
-    return verdict
+    return judge_steps(stage, rules)
 
 
 def _against_the_baseline(stage: StageEvidence, main: Step) -> Iterator[Part]:
@@ -97,19 +90,43 @@ def _against_the_baseline(stage: StageEvidence, main: Step) -> Iterator[Part]:
     )
 
 
-def _under_load(stage: StageEvidence, step: Step, control: Control | None) -> Iterator[Part]:
-    is_control = control and step.kind.in_ramp and step.batch_size == control.batch_size
-    is_scored = bool(control and (step.scores or step.unchanged) and not is_control)
+def _by_token_scores(stage: StageEvidence, step: Step, control: Control) -> Iterator[Part]:
+    yield from corrupt_records(step, control)
+    yield drift(step, control)
+    for kind in {each.by_logprobs for each in step.scores}:
+        limit = control.max_worst[kind]
+        if limit > max(stage.limits.max_margin or 0, *LEAST_MAX_MARGIN.values()):
+            claim = (
+                f"That tokens under {limit:.3g} nats off are right: even {control.where}, most"
+                " answers have one that is a sixth of that off. A noisy model does that, and so"
+                " does a fault at every batch size."
+            )
+            yield decide(True, "", unproven=[claim])
+
+
+def _under_load(stage: StageEvidence, step: Step) -> Iterator[Part]:
+    is_compared = not step.kind.is_gathered and (step.scores or step.unchanged)
+    control = control_of(stage, step) if is_compared else None
+    is_scored = control is not None
+    drawing = list(as_asked(step.draws, is_quiet=step.kind.in_ramp and not is_scored))
     sample = sampled_pairs(stage, step)
     is_settled = stage.is_last if step.kind is MAIN else not step.kind.in_ramp
     if not (is_scored or sample):
         claim = f"That the answers of the {step.label} are the model's own: they have no control."
         claims = [claim] if is_settled and not step.kind.is_gathered else []
         yield skipped("No smaller batch has run to compare with.", *claims)
+        yield from drawing
         return
-    if control and is_scored:
-        yield corrupt_records(step, control)
-        yield drift(step, control)
+    if control:
+        yield from _by_token_scores(stage, step, control)
+    yield from drawing
+    if step.too_long:
+        claim = (
+            f"That answers to long prompts have no wrong words: {step.too_long:,} in the"
+            f" {step.label} were not scored, as that could run this server out of memory. vLLM 0.35"
+            " and later is safe, unless its KV cache's size is set by hand."
+        )
+        yield decide(True, "", unproven=[claim])
     if sample:
         yield from _by_content(stage, step, sample)
     if step.unscored:
@@ -124,11 +141,11 @@ def _under_load(stage: StageEvidence, step: Step, control: Control | None) -> It
 
 
 def _without_scores(stage: StageEvidence, main: Step, pairs: int) -> Verdict:
-    why = "the requests sample, or limit their tokens' choice"
+    why = "the requests sample or are constrained, and the engine gave no log probabilities"
     if not stage.run.scores_tokens:
         asked = stage.run.settings.fidelity.time_share
         why = "the engine cannot score given tokens" if asked else "fidelity.time_share is 0"
-    elif any(step.unscored for step in stage.ramp_so_far):
+    elif any(step.unscored or step.too_long for step in stage.ramp_so_far):
         why = "the engine did not score them"
     if stage.limits.max_margin is not None:
         return failed(f"gates.max_margin cannot be checked, because {why}.")

@@ -6,16 +6,11 @@ from pytest_batchgpu.engines.protocol import TokenScore
 from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body
-
-
-class _Logprobs(Struct):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
+from pytest_batchgpu.routes.logprobs import Logprobs, place_of
 
 
 class _Choice(Struct):
-    logprobs: _Logprobs
+    logprobs: Logprobs
 
 
 class _Response(Struct):
@@ -24,19 +19,29 @@ class _Response(Struct):
 
 def request(tokens: Tokens) -> Body:
     prompt = [*tokens.prompt, *tokens.output]
-    return {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    body = {"prompt": prompt, "echo": True, "logprobs": tokens.width, "max_tokens": 1}
+    return (
+        body | {"temperature": 0} | ({"return_tokens_as_token_ids": True} if tokens.drawn else {})
+    )
 
 
 def scores_in(response: bytes, tokens: Tokens) -> list[TokenScore] | None:
-    """Return the scores of ``tokens.output``, or None unless the response has them all."""
+    """Return the scores of ``tokens.output``, or None unless the response has them all.
+
+    The server gives either words or ids, so scores that have a ``place`` lack their words.
+    """
     try:
         found = decode(response, type=_Response).choices[0].logprobs
     except ValueError:
         return None
-    rows = list(zip(found.tokens, found.token_logprobs, found.top_logprobs, strict=False))
-    scores = [
-        TokenScore(word, max(0.0, max(top.values()) - own), max(top, key=top.__getitem__))
-        for word, own, top in rows[len(tokens.prompt) :][: len(tokens.output)]
-        if top and own is not None
-    ]
+    rows = list(zip(found.tokens, found.rows(), strict=False))
+    scores = []
+    for word, (own, top) in rows[len(tokens.prompt) :][: len(tokens.output)]:
+        if own is None or not top:
+            return None
+        margin = max(0.0, max(top.values()) - own)
+        if tokens.drawn:
+            scores.append(TokenScore("", margin, "", place_of(own, top)))
+        else:
+            scores.append(TokenScore(word, margin, max(top, key=top.__getitem__)))
     return scores if len(scores) == len(tokens.output) else None

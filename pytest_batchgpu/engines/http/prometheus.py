@@ -37,12 +37,18 @@ def parse_gauges(page: bytes) -> Gauges | None:
     )
 
 
+def parse_cache_config(page: bytes) -> dict[str, str]:
+    """Return the configuration of vLLM's cache, as text."""
+    labels = next((labels for labels, _ in _series(page, b"vllm:cache_config_info")), b"")
+    return dict(re.findall(r'(\w+)="([^"]*)"', labels.decode(errors="replace")))
+
+
 def parse_cache_tokens(page: bytes) -> int | None:
     """Return how many tokens the server's KV cache holds, if the page says."""
-    for labels, _ in _series(page, b"vllm:cache_config_info"):
-        config = {name: int(value) for name, value in re.findall(rb'(\w+)="(\d{1,15})"', labels)}
-        blocks = config.get(b"num_gpu_blocks", 0) * config.get(b"block_size", 0)  # Older versions.
-        return config.get(b"kv_cache_size_tokens") or blocks or None
+    if labels := parse_cache_config(page):
+        config = {name: int(v) for name, v in labels.items() if re.fullmatch(r"[0-9]{1,15}", v)}
+        blocks = config.get("num_gpu_blocks", 0) * config.get("block_size", 0)  # Older versions.
+        return config.get("kv_cache_size_tokens") or blocks or None
     return round(sum(_values(page, (b"sglang:max_total_num_tokens",)))) or None
 
 

@@ -36,6 +36,7 @@ class _Part(Struct, gc=False):
     finish_reason: str | None = None
     stop_reason: Any = UNSET
     matched_stop: Any = UNSET
+    logprobs: Any = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 
@@ -82,6 +83,7 @@ def assemble(
         holders: list[_Chunk | _Part] = [*chunks, *parts[0]]
         whole["prompt_token_ids"] = _first(each.prompt_token_ids for each in holders)
         choices[0]["token_ids"] = [id_ for part in parts[0] for id_ in part.token_ids or ()]
+        choices[0]["logprobs"] = [part.logprobs for part in parts[0] if part.logprobs] or None
     reply = Reply(0 if failure else 200, msgspec.json.encode(whole), failure=failure)
     first = _first(data for data, c in zip(messages, chunks, strict=False) if _has_a_token(c))
     if isinstance(first, bytes):

@@ -12,6 +12,7 @@ from __future__ import annotations
 import json
 import os
 import queue
+import re
 import socket
 import threading
 from collections.abc import Sequence
@@ -25,19 +26,24 @@ _WITHOUT_EFFECT = {
     "metadata",
     "store",
     "return_token_ids",
+    "return_tokens_as_token_ids",
 }
-_NEUTRAL = {"n": 1, "logprobs": False, "frequency_penalty": 0, "presence_penalty": 0}
+_NEUTRAL = {"n": 1, "logprobs": False}
 _IN_BOTH = {
     "messages", "prompt", "max_tokens", "stop", "chat_template_kwargs", "temperature", "top_p",
-    "top_k", "seed", "repetition_penalty",
+    "top_k", "min_p", "seed", "repetition_penalty", "frequency_penalty", "presence_penalty",
 }  # fmt: skip
+Place = tuple[float, dict[int, float]]
+"""A token's log probability, and those of the likeliest at its place by their ids."""
+LEAST_LOGPROB = -9999.0
+"""It stands for minus infinity and for NaN, which JSON cannot hold."""
 Honoured = dict[str | None, set[str]]
 """The fields of a request that a worker honours, by its ``url``. Chats and completions lack one."""
 TRANSFORMERS: Honoured = {None: _IN_BOTH}
 VLLM: Honoured = {
     None: {
-        *_IN_BOTH, "n", "min_tokens", "min_p", "stop_token_ids", "ignore_eos", "frequency_penalty",
-        "presence_penalty", "response_format", "structured_outputs",
+        *_IN_BOTH, "n", "min_tokens", "stop_token_ids", "ignore_eos", "response_format",
+        "structured_outputs",
     },
     "/v1/embeddings": {"input", "dimensions", "encoding_format"},
     "/v1/score": {"text_1", "text_2", "queries", "documents", "items", "data_1", "data_2"},
@@ -92,6 +98,8 @@ def options_of(body: dict[str, Any], honoured: Honoured) -> dict[str, Any]:
         for name, value in body.items()
         if name not in _WITHOUT_EFFECT and value is not None and value != _NEUTRAL.get(name)
     }
+    if width_of(body):
+        options = {name: options[name] for name in options if not name.endswith("logprobs")}
     if (url := options.pop("url", None)) not in honoured:
         raise ValueError(f"the engine does not serve {url}")
     if others := sorted(options.keys() - honoured[url]):
@@ -103,10 +111,39 @@ def options_of(body: dict[str, Any], honoured: Honoured) -> dict[str, Any]:
     return options
 
 
+def width_of(body: dict[str, Any]) -> int:
+    """Return how many log probabilities to report for each token. They come only by token id."""
+    asked = body.get("top_logprobs") or body.get("logprobs") or 0
+    return int(asked) if body.get("return_tokens_as_token_ids") else 0
+
+
+class Speller:
+    """Decodes an answer with the special tokens that mark a thought, and without the others."""
+
+    def __init__(self, tokenizer: Any, keep: str) -> None:
+        self._decode = tokenizer.decode
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        special = {*tokenizer.all_special_ids, *(n for n, each in added.items() if each.special)}
+        self._kept = {n for n in special if re.search(keep, tokenizer.decode([n]))}
+        self._dropped = special - self._kept
+
+    def has_a_mark(self, ids: Sequence[int]) -> bool:
+        return not self._kept.isdisjoint(ids)
+
+    def __call__(self, ids: Sequence[int]) -> str:
+        return str(self._decode([n for n in ids if n not in self._dropped]))
+
+
 def text_reply(
-    body: dict[str, Any], prompt: Sequence[int], written: Sequence[tuple[str, str, Sequence[int]]]
+    body: dict[str, Any],
+    prompt: Sequence[int],
+    written: Sequence[tuple[str, str, Sequence[int]]],
+    drawn: Sequence[Place] = (),
 ) -> dict[str, Any]:
-    """Return the reply to a chat or a completion, from each choice's text, ending and token ids."""
+    """Return the reply to a chat or a completion, from each choice's text, ending and token ids.
+
+    ``drawn`` has the first choice's log probabilities.
+    """
     choices = []
     for index, (text, finish_reason, ids) in enumerate(written):
         # As in vLLM's replies, stop_reason shows that "stop" at the last allowed token is true.
@@ -119,6 +156,11 @@ def text_reply(
         if body.get("return_token_ids"):
             choice |= {"prompt_token_ids": list(prompt), "token_ids": list(ids)}
         choices.append(choice)
+    if drawn:
+        choices[0]["logprobs"] = {
+            "token_logprobs": [own for own, _ in drawn],
+            "top_logprobs": [{f"token_id:{n}": v for n, v in top.items()} for _, top in drawn],
+        }
     count = sum(len(ids) for _, _, ids in written)
     usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
     return {"choices": choices, "usage": usage | {"total_tokens": len(prompt) + count}}

@@ -5,20 +5,31 @@ from __future__ import annotations
 import os
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_batchgpu.engines.workers.channel import (
         TRANSFORMERS,
         Channel,
+        Place,
+        Speller,
         options_of,
         rendered,
         text_reply,
+        width_of,
+    )
+    from pytest_batchgpu.engines.workers.transformers_decoding import (
+        DECODING,
+        Penalties,
+        arguments_for,
+        defaults_of,
+        places,
     )
     from pytest_batchgpu.engines.workers.weights import commit_of
 else:
-    from channel import TRANSFORMERS, Channel, options_of, rendered, text_reply
+    from channel import TRANSFORMERS, Channel, Speller, options_of, rendered, text_reply, width_of
+    from transformers_decoding import DECODING, Penalties, arguments_for, defaults_of, places
     from weights import commit_of
 
 try:
@@ -29,8 +40,6 @@ except ModuleNotFoundError as error:
 
 GATHER_S = 0.03
 """A batch starts once no further request has come for this long."""
-_SHARED = ("temperature", "top_p", "top_k", "repetition_penalty", "seed")
-"""Requests can share a batch only if these agree."""
 
 
 @dataclass
@@ -40,6 +49,8 @@ class Generation:
     max_tokens: int
     stops: list[str]
     sampling: dict[str, Any]
+    """Requests can share a batch only if this agrees."""
+    drawn: list[Place] = field(default_factory=list)
     first_token_at: float | None = None
     done: bool = False
 
@@ -65,8 +76,11 @@ class Worker:
         ends = self.model.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
         self.ends = {*ends, self.tokenizer.eos_token_id} - {None}
+        self.defaults = defaults_of(self.model.generation_config)
+        self.spell = Speller(self.tokenizer, load["keep"])
         channel.answer(
             load,
+            defaults=self.defaults,
             version=transformers.__version__,
             revision=commit_of(load["model"], args.get("revision")),
             context_limit=self.context_limit,
@@ -96,7 +110,7 @@ class Worker:
             self.generate(batch, left_out=len(waiting) - len(batch))
             waiting = [each for each in waiting if not each.done]
 
-    def score(self, request: dict[str, Any]) -> list[tuple[str, float, str]]:
+    def score(self, request: dict[str, Any]) -> list[tuple[str, float, str, Place]]:
         output = request["output"]
         device = self.model.device
         if max(output) >= self.model.get_input_embeddings().num_embeddings:
@@ -104,13 +118,14 @@ class Worker:
         with torch.inference_mode():
             tokens = torch.tensor([request["prompt"] + output[:-1]], device=device)
             found = self.model(tokens, logits_to_keep=len(output), use_cache=False)
-            logits = found.logits[0, -len(output) :]
-            best, likeliest = logits.max(dim=-1)
-            own = logits[range(len(output)), output]
-            margins = (best.float() - own.float()).nan_to_num(1e4).clamp(max=1e4).tolist()
+            chosen = torch.tensor(output, device=device)
+            scored = places(found.logits[0, -len(output) :], chosen, request["width"])
         spell = self.tokenizer.decode
-        rows = zip(output, margins, likeliest.tolist())  # noqa: B905
-        return [(spell([token]), margin, spell([other])) for token, margin, other in rows]
+        rows = []
+        for token, (own, listed) in zip(output, scored):  # noqa: B905
+            best = max(listed, key=listed.__getitem__)
+            rows.append((spell([token]), listed[best] - own, spell([best]), (own, listed)))
+        return rows
 
     def admit(self, request: dict[str, Any]) -> Generation:
         options = options_of(request["body"], TRANSFORMERS)
@@ -137,7 +152,7 @@ class Worker:
             prompt,
             max_tokens=max(1, min(int(options.get("max_tokens", room)), room)),
             stops=[stops] if isinstance(stops, str) else [str(stop) for stop in stops],
-            sampling={name: options[name] for name in _SHARED if name in options},
+            sampling=self.defaults | {name: options[name] for name in DECODING if name in options},
         )
 
     def generate(self, batch: list[Generation], left_out: int) -> None:
@@ -151,7 +166,14 @@ class Worker:
             gauges = {"running": len(batch), "waiting": left_out + self.channel.backlog()}
             self.channel.send(gauges=gauges, tokens=self.tokens)
 
+        penalties = Penalties(batch[0].sampling, [each.prompt for each in batch])
+        listed = max(width_of(each.request["body"]) for each in batch)
+
         def after_each_token(so_far: Any, _scores: Any, **_: Any) -> Any:
+            if listed:
+                for each, place in zip(batch, places(penalties.raw, so_far[:, -1], listed)):  # noqa: B905
+                    if width_of(each.request["body"]) and not each.done:
+                        each.drawn.append(place)
             self.tokens += sum(not each.done for each in batch)
             send_gauges()
             for each, generated in zip(batch, so_far[:, width:].tolist()):  # noqa: B905
@@ -167,7 +189,8 @@ class Worker:
                 max_new_tokens=max(each.max_tokens for each in batch),
                 pad_token_id=pad,
                 stopping_criteria=transformers.StoppingCriteriaList([after_each_token]),
-                **_decoding(batch[0].sampling),
+                logits_processor=transformers.LogitsProcessorList([penalties]),
+                **arguments_for(batch[0].sampling),
             )
             failure: Exception = RuntimeError("generation stopped before the answer ended")
         except Exception as error:  # Out of memory, above all: the next batch may still fit.
@@ -183,7 +206,7 @@ class Worker:
         full = len(generated) >= generation.max_tokens
         if not (ended or full or generation.stops):
             return
-        text = self.tokenizer.decode(generated, skip_special_tokens=True)
+        text = self.spell(generated)
         cuts = [text.index(stop) for stop in generation.stops if stop in text]
         if ended or full or cuts:
             generation.done = True
@@ -191,18 +214,11 @@ class Worker:
             written = text[: min(cuts, default=None)], finish_reason, generated
             self.channel.answer(
                 generation.request,
-                reply=text_reply(generation.request["body"], generation.prompt, [written]),
+                reply=text_reply(
+                    generation.request["body"], generation.prompt, [written], generation.drawn
+                ),
                 first_token_at=generation.first_token_at,
             )
-
-
-def _decoding(sampling: dict[str, Any]) -> dict[str, Any]:
-    options = dict(sampling)
-    if "seed" in options:
-        torch.manual_seed(options.pop("seed"))
-    if options.get("temperature", 1) > 0:
-        return {"do_sample": True, **options}
-    return {"do_sample": False, "repetition_penalty": options.get("repetition_penalty", 1.0)}
 
 
 if __name__ == "__main__":

@@ -9,16 +9,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_batchgpu.engines.workers.channel import (
+        LEAST_LOGPROB,
         VLLM,
         Channel,
+        Place,
+        Speller,
         options_of,
         rendered,
         text_reply,
+        width_of,
     )
     from pytest_batchgpu.engines.workers.vllm_pooling import answer_all
     from pytest_batchgpu.engines.workers.weights import commit_of
 else:
-    from channel import VLLM, Channel, options_of, rendered, text_reply
+    from channel import (
+        LEAST_LOGPROB,
+        VLLM,
+        Channel,
+        Speller,
+        options_of,
+        rendered,
+        text_reply,
+        width_of,
+    )
     from vllm_pooling import answer_all
     from weights import commit_of
 
@@ -41,8 +54,12 @@ class Worker:
         self.running: dict[str, dict[str, Any]] = {}
         self.gauged_at = 0.0
         config = self.llm.llm_engine.vllm_config
+        self.defaults = config.model_config.get_diff_sampling_param()
+        self.spell = Speller(self.llm.get_tokenizer(), load["keep"])
         channel.answer(
             load,
+            defaults=self.defaults,
+            cache_config={name: str(value) for name, value in vars(config.cache_config).items()},
             models=[load["model"], *self.adapters] if self.adapters else [],
             version=vllm.__version__,
             revision=commit_of(load["model"], load["args"].get("revision")),
@@ -90,14 +107,16 @@ class Worker:
         messages = options.pop("messages", None)
         prompt = options.pop("prompt", None)
         template = options.pop("chat_template_kwargs", None)
-        params = self.sampling_params(options)
+        params = self.sampling_params(options | {"logprobs": width_of(request["body"]) or None})
         how = {"use_tqdm": False, "lora_request": self.adapters.get(request["body"].get("model"))}
         if messages is None:
             return self.llm.enqueue(prompt, params, **how)
         return self.llm.enqueue_chat(messages, params, chat_template_kwargs=template, **how)
 
     def to_score(self, request: dict[str, Any]) -> Any:
-        params = self.vllm.SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=1)
+        params = self.vllm.SamplingParams(
+            max_tokens=1, temperature=0, prompt_logprobs=request["width"]
+        )
         prompt = {"prompt_token_ids": request["prompt"] + request["output"]}
         return self.llm.enqueue(prompt, params, self.adapters.get(request["model"]), use_tqdm=False)
 
@@ -113,8 +132,7 @@ class Worker:
         elif shape["type"] != "text":
             schema = shape["json_schema"]["schema"]
             options["structured_outputs"] = StructuredOutputsParams(json=schema)
-        defaults = self.llm.llm_engine.model_config.get_diff_sampling_param()
-        return self.vllm.SamplingParams(**{"max_tokens": None, **defaults, **options})
+        return self.vllm.SamplingParams(**{"max_tokens": None, **self.defaults, **options})
 
     def finish(self, output: Any) -> None:
         request = self.running.pop(output.request_id)
@@ -123,12 +141,20 @@ class Worker:
             places = (output.prompt_logprobs or [])[len(request["prompt"]) :]
             self.channel.answer(request, scores=list(map(_score, request["output"], places)))
             return
-        written = [(each.text, each.finish_reason, each.token_ids) for each in answers]
+        written = [(self.text_of(each), each.finish_reason, each.token_ids) for each in answers]
+        drawn = list(map(_place, answers[0].token_ids, answers[0].logprobs or ()))
         self.channel.answer(
             request,
-            reply=text_reply(request["body"], output.prompt_token_ids, written),
+            reply=text_reply(request["body"], output.prompt_token_ids, written, drawn),
             first_token_at=output.metrics.first_token_ts if output.metrics else None,
         )
+
+    def text_of(self, answer: Any) -> str:
+        if not self.spell.has_a_mark(answer.token_ids):
+            return str(answer.text)
+        text = self.spell(answer.token_ids)
+        stop = answer.stop_reason
+        return text.rpartition(stop)[0] if isinstance(stop, str) and stop in text else text
 
     def send_gauges(self) -> None:
         values: dict[str, list[float]] = {}
@@ -161,10 +187,16 @@ def _adapters(modules: str | list[str]) -> dict[str | None, Any]:
     return adapters
 
 
-def _score(token: int, candidates: dict[int, Any]) -> tuple[str, float, str]:
-    own = candidates[token]
-    best = max(candidates.values(), key=lambda each: each.logprob)
-    return own.decoded_token or "", min(best.logprob - own.logprob, 1e4), best.decoded_token or ""
+def _place(token: int, candidates: dict[int, Any]) -> Place:
+    listed = {id_: max(LEAST_LOGPROB, each.logprob) for id_, each in candidates.items()}
+    return listed.get(token, LEAST_LOGPROB), listed
+
+
+def _score(token: int, candidates: dict[int, Any]) -> tuple[str, float, str, Place]:
+    own, listed = place = _place(token, candidates)
+    best = max(listed, key=listed.__getitem__)
+    word, likeliest = (candidates[each].decoded_token or "" for each in (token, best))
+    return word, listed[best] - own, likeliest, place
 
 
 if __name__ == "__main__":
