@@ -46,10 +46,15 @@ def test_with_nothing_configured_the_demo_runs_and_says_so(project, nvml):
     project.batchgpu("compare", "run", "run").expect(4, "is the demo")
 
 
-def test_two_stages_are_judged_by_token_scores(project):
-    plan = stages((4, 2), (4, 4))
-    run = project.gate(engine="transformers", model=MODEL, max_tokens=24, stage=plan).expect(0)
-    assert "By token scores" in run.gate("fidelity", 2)["message"]
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 0.3, "repetition_penalty": 1.05}], ids=str
+)
+def test_two_stages_are_judged_by_token_scores(project, sampling):
+    settings = {"engine": "transformers", "model": MODEL, "max_tokens": 24, "sampling": sampling}
+    run = project.gate(
+        *["-k", "fidelity"] * bool(sampling), stage=stages((4, 2), (4, 4)), **settings
+    ).expect(0)
+    assert "By token scores, 0 of 4" in run.gate("fidelity", 2)["message"]
 
 
 @pytest.mark.slow

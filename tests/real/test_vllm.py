@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet
 import pytest
+from huggingface_hub import snapshot_download
 
 from tests.support import MODEL, is_running, read_jsonl, stages, wait_until
 
@@ -78,6 +80,65 @@ def test_practice_passes_on_the_default_limits(project, vllm):
     assert len(run.report["fingerprint"]["revision"] or "") == (
         40 if vllm["engine"] == "vllm" else 0
     )
+
+
+WITH_A_PENALTY = """
+import json, pathlib
+
+def test_it(warm_engine):
+    assert warm_engine.info.defaults == {"repetition_penalty": 1.3, "presence_penalty": 1}
+    prompts = ["Describe a garden.", "Explain how bread is made, step by step, in simple words."]
+    changes = [{}, {"presence_penalty": 0}, {"presence_penalty": 0, "repetition_penalty": 1}]
+    texts = [[a.text for a in warm_engine.generate(prompts, max_tokens=24, **c)] for c in changes]
+    pathlib.Path("texts.json").write_text(json.dumps(texts))
+"""
+
+
+@pytest.fixture
+def penalised(project):
+    folder = shutil.copytree(
+        snapshot_download(MODEL, local_files_only=True), project.path / "model"
+    )
+    config = json.loads((folder / "generation_config.json").read_text())
+    (folder / "generation_config.json").unlink()
+    own = {"repetition_penalty": 1.3, "presence_penalty": 1}
+    (folder / "generation_config.json").write_text(json.dumps(config | own))
+    return folder
+
+
+@both_routes
+def test_the_models_own_penalties_decode_as_on_transformers(project, vllm, penalised):
+    project.write("test_user.py", WITH_A_PENALTY)
+    texts = []
+    for engine in (vllm, {"engine": "transformers"}):
+        project.configure(**engine | {"model": penalised})
+        project.pytest().expect(0, "1 passed")
+        texts.append(json.loads((project.path / "texts.json").read_text()))
+    assert texts[0] == texts[1]
+    assert texts[0][0] != texts[0][2]
+
+
+@both_routes
+def test_sampled_penalised_and_constrained_answers_get_token_scores(project, vllm, penalised):
+    choice = {"structured_outputs": {"regex": "(It is|There are) [0-9]{1,2} (pens|now)"}}
+    bodies = [{"temperature": 0.7, "top_p": 0.9}, {"temperature": 0}, {"temperature": 1} | choice]
+    question = {"role": "user", "content": "Ada has {} pens and buys 2. How many now?"}
+    rows = [
+        {
+            "custom_id": str(n),
+            "body": bodies[n % 3]
+            | {"messages": [question | {"content": question["content"].format(n)}]},
+        }
+        for n in range(24)
+    ]
+    settings = {"dataset": project.write("d.jsonl", rows), "model": penalised, "max_tokens": 16}
+    settings |= {"stage": stages((24, 4), (24, 24)), "fidelity": {"time_share": 10}}
+    run = project.gate(gates={"max_truncated": 1}, **vllm | settings).expect(0)
+    first = json.loads((run.folder / "run.json").read_text())["stages"][0]["steps"][0]
+    assert [each["by_logprobs"] for each in first["scores"]] == [True] * 24
+    assert max(each["worst"] for each in first["scores"]) < 0.1
+    assert "By token scores, 0 of 24" in run.gate("fidelity", 2)["message"]
+    assert run.report["fingerprint"]["model_defaults"]["repetition_penalty"] == 1.3
 
 
 @both_routes

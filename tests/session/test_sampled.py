@@ -62,7 +62,7 @@ def test_a_server_that_ignores_a_setting_is_told_which(gate, asked, used, blamed
     assert message.count("The server ignores") == 1
 
 
-@pytest.mark.parametrize("spikes", [0.05, 0.33])
+@pytest.mark.parametrize("spikes", [0.02, 0.33])
 def test_a_mixture_of_experts_passes_and_is_still_checked(gate, spikes):
     gate({"spikes": spikes}, sampling=SAMPLED).expect(0, "A mixture of experts does that")
     gate({"spikes": spikes, "misreads": 0.15}, sampling=SAMPLED).expect(1, "are off throughout")
