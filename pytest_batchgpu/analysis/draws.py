@@ -19,6 +19,7 @@ _UNHEARD_OF = 1e-3
 _ROUNDING = 0.02
 _CLEARLY = 0.1
 _NARROWEST_DEFAULT_TOP_P = 0.7
+_TELLING_GAP = 2.0
 _NOT_RAW = 0.5
 """With a larger mean spread, the reported values may already have the temperature in them."""
 _WELL_BEHIND = 1.0
@@ -60,12 +61,12 @@ def count_draws(draws: Draws, tokens: Tokens, scored: Sequence[Place], decoding:
     if decoding.temperature == 0:
         count_greedy(draws, [_outside(place, rivals, decoding) for place, rivals in rows])
         return
-    # A server that ignores the temperature most likely samples at 1, which is not top-p's fault.
     at_one = decoding._replace(temperature=max(1, decoding.temperature))
     for place, rivals in rows:
         if (decoding.top_p or 1) < 1:
             draws.under_top_p += 1
-            draws.past_top_p += _top_p_edge(place, rivals, at_one) - place.own > _CLEARLY
+            draws.past_top_p += _top_p_edge(place, rivals, decoding) - place.own > _CLEARLY
+            draws.past_it_at_one += _top_p_edge(place, rivals, at_one) - place.own > _CLEARLY
         if (surprise := _second_choice(place, rivals, decoding)) is not None:
             draws.surprises[round(100 * surprise)] = (
                 draws.surprises.get(round(100 * surprise), 0) + 1
@@ -136,7 +137,8 @@ def _top_p_edge(place: Place, rivals: Sequence[float], decoding: Decoding) -> fl
 def _second_choice(place: Place, rivals: Sequence[float], decoding: Decoding) -> float | None:
     """If one of the two likeliest was drawn, return whether it was the second, less its chance.
 
-    The mean of that is zero at the right temperature. Requests with a seed share their luck.
+    The mean of that is zero at the right temperature. A near tie says little about it, and weighs
+    less. Requests with a seed share their luck, so they show nothing.
     """
     two = sorted(place.listed.values(), reverse=True)[:2]
     if decoding.is_seeded or decoding.top_k == 1 or len(two) < 2 or two != list(rivals[:2]):
@@ -147,4 +149,4 @@ def _second_choice(place: Place, rivals: Sequence[float], decoding: Decoding) ->
     is_a_tie = len(rivals) > 2 and rivals[2] == two[1]
     if place.own not in two or two[0] == two[1] or is_a_tie or not is_allowed:
         return None
-    return (place.own == two[1]) - odds / (1 + odds)
+    return ((place.own == two[1]) - odds / (1 + odds)) * min(1, -math.log(odds) / _TELLING_GAP)

@@ -115,7 +115,8 @@ class Judge:
             return verdict
         chance = 1.0 if is_accepted else found.chance()
         gross = _GROSS_WITHOUT_A_MARGIN if margin is None else _GROSS_MARGINS * margin
-        is_gross = not found.is_limit and harm.mean - found.tolerance > gross
+        is_plain = not (found.is_limit or found.control or self.can_wait)
+        is_gross = is_plain and harm.mean - found.tolerance > gross
         is_seldom = chance <= (self._level_of_gross_harm(found, level) if is_gross else level)
         misses_its_margin = asked is not None and found.is_claimed and not self.can_wait
         if is_seldom or found.is_past_limit or misses_its_margin:

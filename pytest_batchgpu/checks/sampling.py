@@ -7,8 +7,8 @@ from pytest_batchgpu.analysis.harm import RARE, Harm
 from pytest_batchgpu.checks.findings import Finding
 from pytest_batchgpu.evidence.margins import Draws
 
-_ROUGHLY = 0.02
-"""The share of draws by which a healthy sampler may miss, as its values are rounded."""
+_ROUGHLY = 0.005
+"""The mean surprise that a healthy sampler may have, as its values are rounded."""
 _MANY_ANSWERS = 0.25
 _WHERE_TO_LOOK = "Look at the server's sampling defaults, and at any gateway before it."
 
@@ -37,7 +37,7 @@ def as_asked(draws: Draws, *, is_quiet: bool) -> Iterator[Finding]:
             looks=2,
             summary=(
                 f"In {units.count(harm.records, 'draw')} between two likely tokens, the second won"
-                f" {units.points(harm.mean)} {'more' if sign > 0 else 'less'} often than it should."
+                f" {'more' if sign > 0 else 'less'} often than it should."
             ),
             details=[
                 "The server ignores the temperature, and samples at a"
@@ -46,13 +46,14 @@ def as_asked(draws: Draws, *, is_quiet: bool) -> Iterator[Finding]:
             is_quiet=True,
         )
     if draws.past_top_p and not is_too_hot:
+        ignored = "top_p, or writes wrong tokens" if draws.past_it_at_one else "the temperature"
         yield Finding(
             harm=Harm.among(draws.past_top_p, draws.under_top_p),
-            tolerance=2 * RARE,
+            tolerance=RARE,
             summary=(
                 f"{draws.past_top_p:,} of {units.count(draws.under_top_p, 'token')} lie outside"
                 " their request's top-p."
             ),
-            details=[f"The server ignores top_p, or writes wrong tokens. {_WHERE_TO_LOOK}"],
+            details=[f"The server ignores {ignored}. {_WHERE_TO_LOOK}"],
             is_quiet=True,
         )

@@ -45,8 +45,10 @@ class Draws(Struct, kw_only=True, omit_defaults=True):
     under_top_p: int = 0
     past_top_p: int = 0
     """Of the tokens drawn under a top-p, those that were outside it."""
+    past_it_at_one: int = 0
+    """Those that a temperature of 1, which a server falls back to, would not explain either."""
     surprises: dict[int, int] = {}
-    """For draws between the two likeliest: how many missed their chance by each percentage."""
+    """For draws between the two likeliest: how many had each surprise, in hundredths."""
 
 
 def sample_key(record_id: str) -> int:

@@ -1,6 +1,7 @@
 """Token scores on sampled and constrained answers from real vLLM: ``collect FILE``, ``judge FILE``.
 
-``collect`` saves answers and their rescorings, and ``judge`` resamples them.
+``collect`` saves answers and their rescorings, and ``judge`` resamples them. ``draws LOG`` sends
+other settings than the gate is told.
 """
 
 import asyncio
@@ -48,6 +49,7 @@ REQUESTS = {
     "a tool call": NO_PENALTY | {"temperature": 0, "tools": [TOOL], "tool_choice": TOOL},
 }
 SENT_INSTEAD = {
+    "as asked": {},
     "temperature 1": {"temperature": 1},
     "temperature 0": {"temperature": 0},
     "no top-p": {"top_p": 1},
@@ -79,8 +81,8 @@ async def started(log, **settings):
 
 
 async def answers_by_fault(engine, options):
-    async def written(numbers, shift=0, sent=None):
-        bodies = [request(options | (sent or {}), n, shift) for n in numbers]
+    async def written(numbers, shift=0):
+        bodies = [request(options, n, shift) for n in numbers]
         return [each.tokens for each in await asyncio.gather(*map(engine.complete, bodies))]
 
     healthy = await written(range(HEALTHY))
@@ -94,7 +96,7 @@ async def answers_by_fault(engine, options):
         output = [*tokens.output[:end], chance.randrange(100, 49000)]
         return structs.replace(tokens, output=output, drawn=tokens.drawn[: end + 1])
 
-    found = {
+    return {
         "healthy": healthy,
         "another number": [
             structs.replace(wrong, prompt=right.prompt)
@@ -103,9 +105,6 @@ async def answers_by_fault(engine, options):
         ],
         "a wrong token": list(map(with_a_wrong_token, healthy[:FAULTY])),
     }
-    for name, sent in SENT_INSTEAD.items() if "top_p" in options else ():
-        found[name] = await written(range(HEALTHY), sent=sent)
-    return found
 
 
 async def collect(file):
@@ -137,25 +136,37 @@ def honestly_reported(tokens, scores):
     return structs.replace(tokens, drawn=[*tokens.drawn[:-1], last]), scores
 
 
-def spiked(margins, share, chance):
-    """Like a mixture of experts: a ``share`` of records have one token that is far off."""
-    at = chance.randrange(len(margins)) if chance.random() < share else None
-    return [chance.uniform(3, 25) if n == at else margin for n, margin in enumerate(margins)]
-
-
 def alarms(healthy, corrupt=(), share=0.0, spikes=0.0):
-    """Judge steps of 500 records against the 550 controls that the default stage 3 has."""
+    """Judge steps of 500 records against the 550 controls that the default stage 3 has.
+
+    A verdict that wants more controls gets one more round of them.
+
+    Like a mixture of experts, a share ``spikes`` of all records have one token that is far off.
+    """
     chance, count = random.Random(0), 0
+    usual = {id(each): Scored.of("", each, by_logprobs=True) for each in [*healthy, *corrupt]}
+
+    def scored(n, margins):
+        if chance.random() >= spikes:
+            return structs.replace(usual[id(margins)], id=str(n))
+        spiked = list(margins)
+        spiked[chance.randrange(len(margins))] = chance.uniform(3, 25)
+        return Scored.of(str(n), spiked, by_logprobs=True)
+
     for _ in range(TRIALS):
         bad = chance.choices(corrupt, k=round(500 * share)) if share else []
-        rows = chance.choices(healthy, k=1050 - len(bad)) + bad
-        scored = [
-            Scored.of(str(n), spiked(each, spikes, chance), by_logprobs=True)
-            for n, each in enumerate(rows)
-        ]
-        control = Control.of(scored[:550], "", None)
-        step = Step(name="main", batch_size=256, ids=[], scores=scored[550:])
-        count += JUDGE([*corrupt_records(step, control), drift(step, control)]).failed
+        loaded = chance.choices(healthy, k=500 - len(bad)) + bad
+        step = Step(name="main", batch_size=256, ids=[], scores=[*map(scored, range(500), loaded)])
+        controls = []
+        for size in (550, 1100):
+            controls += map(
+                scored, range(500 + len(controls), 500 + size), chance.choices(healthy, k=size)
+            )
+            control = Control.of(controls, "", None)
+            verdict = JUDGE([*corrupt_records(step, control), drift(step, control)])
+            if "controls" not in verdict.wants:
+                break
+        count += verdict.failed
     return f"{count / TRIALS:.1%}"
 
 
@@ -182,17 +193,26 @@ def judge(file):
         table.append([spikes, alarms(healthy, spikes=spikes), *caught])
     show(*table)
 
-    for fault in ["healthy", *SENT_INSTEAD]:
-        draws = Draws()
-        for tokens, scores in saved[name, "float32", fault]:
-            places = [score.place for score in scores]
-            count_draws(draws, tokens, places, Decoding.of(REQUESTS[name], DEFAULTS))
-        found = list(as_asked(draws, is_quiet=True))
-        print(
-            f"{fault}: {JUDGE(found).verdict}.", JUDGE(found).message or [f.summary for f in found]
-        )
+
+async def draws(log):
+    """This vLLM's rescoring agrees with its decoding exactly, so that stands in for it."""
+    asked = next(iter(REQUESTS.values()))
+    engine = await started(log, **vllm_settings())
+    try:
+        for name, sent in SENT_INSTEAD.items():
+            found = Draws()
+            bodies = [request(asked | sent, n) for n in range(250)]
+            for answer in await asyncio.gather(*map(engine.complete, bodies)):
+                count_draws(found, answer.tokens, answer.tokens.drawn, Decoding.of(asked, {}))
+            findings = list(as_asked(found, is_quiet=True))
+            verdict = JUDGE(findings)
+            print(
+                name, verdict.verdict, verdict.message, [f.chance() for f in findings], flush=True
+            )
+    finally:
+        await engine.stop()
 
 
 if __name__ == "__main__":
-    command, path = sys.argv[1], Path(sys.argv[2])
-    asyncio.run(collect(path)) if command == "collect" else judge(path)
+    command, path = {f.__name__: f for f in (collect, judge, draws)}[sys.argv[1]], Path(sys.argv[2])
+    judge(path) if command is judge else asyncio.run(command(path))

@@ -24,12 +24,12 @@ def summary(results):
 
 
 def healthy(runs=1000):
-    plans = [(1319, 3), (1319, 2), (1319, 1), (500, 3), (200, 3), (90, 3), (90, 2)]
+    plans = [(1319, 3), (1319, 2), (1319, 1), (90, 3)]
     rows = [["records", "stage", "baseline", "flips", *HEADER]]
     for (records, stage), baseline in itertools.product(plans, [False, True]):
-        for flips in (0, 0.04, 0.1, 0.2):
+        for flips in (0.04, 0.1, 0.2):
             plan = {"records": records, "through": stage, "baseline": baseline}
-            results = [with_gold(seed, flips, **plan) for seed in range(runs if flips else 10)]
+            results = [with_gold(seed, flips, **plan) for seed in range(runs)]
             rows.append([records, stage, baseline, flips, *summary(results)])
     show(*rows)
 
