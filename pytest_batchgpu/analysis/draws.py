@@ -20,6 +20,8 @@ _ROUNDING = 0.02
 _CLEARLY = 0.1
 _NARROWEST_DEFAULT_TOP_P = 0.7
 _TELLING_GAP = 2.0
+_NOT_ITS_OWN = 10.0
+"""The margin of a token that was reported with the value of another."""
 _NOT_RAW = 0.5
 """With a larger mean spread, the reported values may already have the temperature in them."""
 _WELL_BEHIND = 1.0
@@ -44,6 +46,11 @@ def spread(drawn: Place, scored: Place) -> float:
 def margins_of(tokens: Tokens, scored: Sequence[Place], decoding: Decoding) -> list[float]:
     """Return, for each token, the nats that neither the model nor the request explains."""
     margins = list(map(spread, tokens.drawn, scored))
+    for at, (token, place) in enumerate(
+        zip(tokens.output, tokens.drawn[: len(margins)], strict=False)
+    ):
+        if _is_another_tokens(place, token):
+            margins[at] = max(margins[at], _NOT_ITS_OWN)
     for at, (rivals, rescored) in enumerate(_rivals(tokens, decoding, scored)):
         margins[at] = max(margins[at], _outside(tokens.drawn[at], rivals, decoding))
         if not decoding.is_masked and 0 < (decoding.top_k or 0) <= len(rescored):
@@ -77,6 +84,13 @@ def count_greedy(draws: Draws, margins: Sequence[float]) -> None:
     behind = sum(margin > _WELL_BEHIND for margin in margins)
     draws.greedy += bool(margins)
     draws.strayed += behind >= max(_STRAY_TOKENS, _STRAY_SHARE * len(margins))
+
+
+def _is_another_tokens(place: Place, token: int) -> bool:
+    """Whether the token is not listed, though its value would be. A spread needs two tokens."""
+    if token in place.listed or min(place.listed, default=-1) < 0:
+        return False
+    return place.own > min(*place.listed.values(), math.log(1 / 2))
 
 
 def _rivals(
