@@ -1,6 +1,6 @@
 """Turns findings into verdicts. Every level of the false-alarm budget comes from here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,21 +9,19 @@ from msgspec import structs
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.table import tests_in
-from pytest_batchgpu.checks.verdicts import across_steps, all_of, decide
+from pytest_batchgpu.checks.verdicts import all_of
 from pytest_batchgpu.evidence.stage import StageEvidence
-from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.plan.steps import MAIN, MORE
 from pytest_batchgpu.settings.schema import Limits
 
 _FOR_THE_BOUNDS = 0.65
 """The share of the budget that goes to the findings whose bounds a pass states."""
 _IN_SIGHT = 0.3
-_IN_SIGHT_EARLY = 0.02
-"""More is gathered for harm that chance gives this seldom: at the claimed stage, and before it."""
+SELDOM = 0.02
+"""More is gathered for harm that chance gives this seldom: for a stated bound, and otherwise."""
 _WORTH_A_WORD = 0.05
 _GROSS_MARGINS = 2
-_GROSS_WITHOUT_A_MARGIN = 0.25
+_GROSS_SHARE = 0.25
 _LESS_DOUBT = 4
 _MOST_RECORDS = 10**6
 
@@ -91,121 +89,85 @@ class Judge:
         return (finding.margin and finding.is_claimed and self.level_of_bounds) or self.level
 
     def _decide(self, found: Finding, level: float) -> Verdict:
-        harm = found.harm
+        """Take the first row that fits in the table of docs/verdicts.md."""
         margin = found.margin.size_in(self.limits) if found.margin else None
-        asked = found.margin.asked_in(self.limits) if found.margin else None
         verdict = Verdict(
             verdict="pass",
             message="" if found.is_quiet else found.summary,
-            observed=harm.mean if found.observed is None else found.observed,
+            observed=found.harm.mean if found.observed is None else found.observed,
             limit=margin if found.limit is None else found.limit,
-            samples=harm.records,
+            samples=found.harm.records,
             bounds={found.margin.name: found.bound} if found.margin and found.is_claimed else {},
             unproven=list(found.unproven),
         )
-        # Harm within a margin that the user set is theirs to accept, once it is shown to be so.
-        is_accepted = asked is not None and harm.mean <= asked
-        if found.p_value() <= level and not is_accepted:
-            verdict.verdict = "fail"
-            why = [] if found.is_limit else ["That is more than harmless noise explains."]
-            verdict.message = "\n".join([" ".join([found.summary, *why]), *found.details])
-            verdict.unproven = []
-            return verdict
+        wants = [found.wants] if found.wants else []
+        if self._shows_harm(found, level):
+            why = "" if found.is_limit else " That is more than harmless noise explains."
+            message = "\n".join([found.summary + why, *found.details])
+            return structs.replace(verdict, verdict="fail", message=message, unproven=[])
         if margin is not None and found.bound <= margin:
             return verdict
-        chance = 1.0 if is_accepted else found.chance()
-        gross = _GROSS_WITHOUT_A_MARGIN if margin is None else _GROSS_MARGINS * margin
-        is_plain = not (found.is_limit or found.control or self.can_wait)
-        is_gross = is_plain and harm.mean - found.tolerance > gross
-        is_seldom = chance <= (self._level_of_gross_harm(found, level) if is_gross else level)
-        misses_its_margin = asked is not None and found.is_claimed and not self.can_wait
-        if is_seldom or found.is_past_limit or misses_its_margin:
-            verdict.verdict = "inconclusive"
-            verdict.message = "\n".join([found.summary, self._doubt(found, level), *found.details])
-        elif (
-            is_accepted or found.suspicion() * found.looks > self._in_sight(found) or harm.total < 2
-        ):
-            if not found.is_near_limit:
-                return verdict
-        elif chance * found.looks <= _WORTH_A_WORD and not (found.is_limit or self.can_wait):
+        if doubt := self._doubt(found, level):
+            lines = [found.summary, f"{doubt} {self._what_settles(found, level)}", *found.details]
+            message = "\n".join(lines)
+            return structs.replace(verdict, verdict="inconclusive", message=message, wants=wants)
+        is_in_sight = self._is_in_sight(found)
+        is_worth_a_word = not (found.is_limit or self.can_wait) and is_in_sight
+        if is_worth_a_word and found.chance() * found.looks <= _WORTH_A_WORD:
             verdict.unproven.append(
                 f"That this is only noise, which seldom does it: {found.summary}"
             )
-        verdict.wants = [found.wants] if found.wants else []
+        verdict.wants = wants if is_in_sight or found.is_near_limit else []
         return verdict
 
-    def _level_of_gross_harm(self, found: Finding, level: float) -> float:
-        """Only a small step sees gross harm by chance, so less doubt is enough to hold it up."""
-        return max(level * _LESS_DOUBT, self.limits.false_alarm_rate / _LESS_DOUBT / found.looks)
+    def _asked(self, found: Finding) -> float | None:
+        return found.margin.asked_in(self.limits) if found.margin else None
 
-    def _in_sight(self, finding: Finding) -> float:
-        is_claimed_now = finding.margin and finding.is_claimed and not self.can_wait
-        return _IN_SIGHT if is_claimed_now and finding.control is None else _IN_SIGHT_EARLY
+    def _is_accepted(self, found: Finding) -> bool:
+        """Harm within a margin that the user set is theirs to accept, once that is shown."""
+        asked = self._asked(found)
+        return asked is not None and found.harm.mean <= asked
 
-    def _doubt(self, found: Finding, level: float) -> str:
-        """Say why it is undecided, and how many records would decide it at the same rates."""
-        harm = found.harm
-        margin = found.margin.size_in(self.limits) if found.margin else found.tolerance
-        is_asked = found.margin is not None and found.margin.asked_in(self.limits) is not None
-        why = "Chance seldom gives that, but it is not yet proof."
+    def _shows_harm(self, found: Finding, level: float) -> bool:
+        return not self._is_accepted(found) and found.p_value() <= level
+
+    def _doubt(self, found: Finding, level: float) -> str | None:
+        """Say why it is inconclusive, if it is."""
+        asked = self._asked(found)
         if found.is_past_limit:
-            why = "That is not yet proof either way."
-        elif found.margin and is_asked:
-            why = (
+            return "That is not yet proof either way."
+        if found.margin and asked is not None and found.is_claimed and not self.can_wait:
+            return (
                 f"Up to {units.share(found.bound)} is still possible, and"
-                f" gates.max_{found.margin.name} is {units.share(margin)}."
+                f" gates.max_{found.margin.name} is {units.share(asked)}."
             )
-        unseen = found.bound / max(harm.most(), 1e-9)
-        records = float(harm.records)
+        if self._is_gross(found):  # Only a small step sees that by chance.
+            least = self.limits.false_alarm_rate / _LESS_DOUBT / found.looks
+            level = max(level * _LESS_DOUBT, least)
+        if not self._is_accepted(found) and found.chance() <= level:
+            return "Chance seldom gives that, but it is not yet proof."
+        return None
+
+    def _is_gross(self, found: Finding) -> bool:
+        if found.is_limit or found.control or self.can_wait:
+            return False
+        gross = _GROSS_MARGINS * found.margin.size_in(self.limits) if found.margin else _GROSS_SHARE
+        return found.harm.mean - found.tolerance > gross
+
+    def _is_in_sight(self, found: Finding) -> bool:
+        if self._is_accepted(found) or found.harm.total < 2:
+            return False
+        is_stated = found.margin and found.is_claimed and not self.can_wait
+        usual = _IN_SIGHT if is_stated and found.control is None else SELDOM
+        return found.suspicion() * found.looks <= usual
+
+    def _what_settles(self, found: Finding, level: float) -> str:
+        """Say how many records would decide it, at the same rates."""
+        margin = found.margin.size_in(self.limits) if found.margin else -1
+        unseen = found.bound / max(found.harm.most(), 1e-9)
+        records = float(found.harm.records)
         while (records := 1.2 * records) < _MOST_RECORDS:
-            more = found.times(records / harm.records)
-            is_proof = more.p_value() <= level and not (is_asked and harm.mean <= margin)
-            if is_proof or (found.margin and more.harm.most() * unseen <= margin):
-                return f"{why} About {float(f'{records:.2g}'):,.0f} records would settle it."
-        return f"{why} No number of such records would settle it."
-
-
-def judge_steps(
-    stage: StageEvidence, rules: Callable[[Step], Iterable[Part]], *, pools: bool = True
-) -> Verdict:
-    """Apply a gate's rules to every step that it judges.
-
-    Only the main step's findings give bounds, and only it can be given more. If the gate ``pools``,
-    it comes with the answers that were gathered for it.
-    """
-    judge = Judge.of(stage)
-    main = stage.gathered if pools else stage.main
-
-    def parts_of(step: Step) -> list[Part]:
-        if step.kind is MAIN:
-            return list(rules(main))
-        return [
-            replace(part, is_claimed=False, wants=None)
-            if isinstance(part, Finding)
-            else structs.replace(part, wants=[])
-            for part in rules(step)
-        ]
-
-    steps = [step for step in stage.steps if not (pools and step.kind is MORE)]
-    verdict = across_steps(steps, judge.each(list(map(parts_of, steps))))
-    if main is stage.main or verdict.failed:
-        return verdict
-    return all_of([verdict, _undiluted(judge, rules(stage.main))])
-
-
-def _undiluted(judge: Judge, parts: Iterable[Part]) -> Verdict:
-    """Judge the main step alone. A fault of sustained load need not recur in a short round."""
-    findings = [
-        replace(part, is_past_limit=False, is_near_limit=False)
-        for part in parts
-        if isinstance(part, Finding)
-    ]
-    alone = replace(judge, can_wait=True)(findings or [decide(True, "")])
-    if alone.failed:
-        message = f"Without the answers that were gathered: {alone.message}"
-        return structs.replace(alone, message=message, wants=[])
-    # If its harm was in sight, its own bound is stated, unless that would widen a set margin.
-    stated = [f for f in findings if f.margin and f.margin.asked_in(judge.limits) is None]
-    in_sight = [f for f in stated if not f.is_limit and f.chance() <= _IN_SIGHT_EARLY]
-    bounds = {each.margin.name: each.bound for each in in_sight if each.margin}
-    return Verdict(verdict="pass", message="", bounds=bounds)
+            more = found.times(records / found.harm.records)
+            if self._shows_harm(more, level) or more.harm.most() * unseen <= margin:
+                return f"About {float(f'{records:.2g}'):,.0f} records would settle it."
+        return "No number of such records would settle it."

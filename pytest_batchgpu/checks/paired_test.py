@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from pytest_batchgpu.checks.drops import drop_in
+from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Part
-from pytest_batchgpu.checks.judge import judge_steps
 from pytest_batchgpu.checks.pairs import change_in, pair_up
 from pytest_batchgpu.checks.verdicts import failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence

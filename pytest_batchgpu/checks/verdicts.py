@@ -39,6 +39,11 @@ def failed(message: str) -> Verdict:
     return decide(False, message)
 
 
+def caveat(*unproven: str) -> Verdict:
+    """Add only to the list of what is not proven."""
+    return decide(True, "", unproven=unproven)
+
+
 def skipped(reason: str, *unproven: str) -> Verdict:
     """Say that there is nothing to judge. The report lists ``unproven`` under "Not proven"."""
     return Verdict(verdict="skip", message=reason, unproven=list(unproven))

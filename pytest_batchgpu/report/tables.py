@@ -13,6 +13,7 @@ from pytest_batchgpu.text import abbreviate, one_line
 
 Table = list[list[str]]
 
+CHANGED_LABELS = "Changed labels"
 _MOST_PARTS = 20
 _STEP_COLUMNS: dict[str, Callable[[StepFigures], str]] = {
     "step": lambda s: f"{s.stage} {s.step}" + ("" if s.finished else " (cut short)"),
@@ -52,7 +53,7 @@ def tables(report: Report) -> dict[str, Table]:
     every = {
         "Steps": _steps(report),
         "Accuracy by field or class": _parts(report.stages[-1]) if report.stages else [],
-        "Changed labels": _changed_labels(report),
+        CHANGED_LABELS: _changed_labels(report),
         "Replicas": _replicas(report) if report.replicas else [],
         "Models": _models(report) if report.models else [],
         "Reuse or reload": _study(report),

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_batchgpu.report.document import Report
-from pytest_batchgpu.report.tables import Table, remarks, tables
+from pytest_batchgpu.report.tables import CHANGED_LABELS, Table, remarks, tables
 from pytest_batchgpu.text import escape_controls
 
 
 def summary_lines(report: Report, folder: Path) -> Iterator[str]:
-    for table in tables(report).values():
-        yield from aligned(table)
-        yield ""
+    has_failed = report.verdict in ("fail", "inconclusive")
+    for title, table in tables(report).items():
+        if has_failed or title != CHANGED_LABELS:  # A pass puts no answer into a CI log.
+            yield from aligned(table)
+            yield ""
     yield from map(escape_controls, remarks(report))
-    if report.verdict not in ("fail", "inconclusive"):
+    if not has_failed:
         yield "Not proven:"
         yield from (escape_controls(f"  - {claim}") for claim in report.unproven)
     if (folder / "report.html").is_file():

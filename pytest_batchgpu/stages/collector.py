@@ -201,7 +201,7 @@ class StageCollector:
             if stage.number == 1:
                 texts = hashed_texts(run, engine, self.workload.prompter)
                 public = {name: redact(text) for name, text in texts.items()}
-                run.probe = make_probe(stage, engine, kept.of(stage.main), public)
+                run.probe = make_probe(stage, scorer, kept.of(stage.main), public)
                 score_the_baselines_probe(run, engine, kept.of(stage.main))
         if run.probe:
             add_short_answers(run.probe, stage)

@@ -15,6 +15,7 @@ from pytest_batchgpu.evidence.run import FORMAT, Run
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.stages.kept_tokens import Kept
+from pytest_batchgpu.stages.token_scores import StageScorer
 from pytest_batchgpu.workload.workload import digest
 
 _TEXTS = 64
@@ -25,20 +26,18 @@ _NOT_A_LETTER = re.compile(r"<[^<>]*>|[^A-Za-z0-9]")
 
 
 def make_probe(
-    stage: StageEvidence, engine: EngineHandle, sample: Sequence[Kept], texts: dict[str, str]
+    stage: StageEvidence, scorer: StageScorer, sample: Sequence[Kept], texts: dict[str, str]
 ) -> Probe:
     """Take the probe from the main step. Any answer will do for it, greedy or not."""
     outcomes = sorted(stage.main.answered, key=lambda outcome: sample_key(outcome.id))[:_TEXTS]
     answers = {
         t.id: ProbeAnswer(id=t.id, text=shortened(t.text)) for t in stage.transcripts(outcomes)
     }
-    usable = [each for each in sample if each.outcome.id in answers and engine.may_score(each.ids)]
-    scored = usable[:SCORED_ANSWERS]
+    scored = [each for each in sample if each.outcome.id in answers][:SCORED_ANSWERS]
     for each in scored:
-        first = structs.replace(each.ids, output=each.ids.output[: _TOKENS // len(scored)])
-        if scores := engine.score([first])[0]:
+        if scores := scorer.spelled(each, _TOKENS // len(scored)):
             answer = answers[each.outcome.id]
-            answer.token_ids = list(first.output[: len(scores)])
+            answer.token_ids = list(each.ids.output[: len(scores)])
             answer.margins = [round(score.margin, 4) for score in scores]
             answer.spelling = _spelling(scores)
             for at, place in enumerate(each.tokens.drawn[: len(scores)]):

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec import structs
+
 from pytest_batchgpu import checks
 from pytest_batchgpu.analysis.draws import count_draws, count_greedy, margins_of
 from pytest_batchgpu.checks.margins import LEAST_MAX_MARGIN
@@ -94,6 +96,14 @@ class StageScorer:
         self._on_padding_s = 0.0
         self._done: dict[str, set[str]] = defaultdict(set)
         """The ids that each step's scoring has got past."""
+        self._of_the_first_step: dict[str, list[TokenScore]] = {}
+
+    def spelled(self, answer: Kept, length: int) -> list[TokenScore] | None:
+        """Return the plain scores of a main step's answer, for so many of its first tokens."""
+        if known := self._of_the_first_step.get(answer.outcome.id):
+            return known[:length]
+        first = structs.replace(answer.ids, output=answer.ids.output[:length])
+        return self._engine.score([first])[0]
 
     def score_steps(self) -> None:
         """Score each step's sample. The main step comes last, and gets what time is left."""
@@ -182,6 +192,8 @@ class StageScorer:
 
     def _scored(self, step: Step, kept: Kept, tokens: Tokens, scores: list[TokenScore]) -> Scored:
         margins = token_margins(tokens, scores, kept.decoding)
+        if step.kind is MAIN and self._stage.number == 1 and not kept.has_logprobs:
+            self._of_the_first_step[kept.outcome.id] = scores
         far = min(CLIP, LEAST_MAX_MARGIN[kept.has_logprobs])
         if max(margins) > far and (again := self._engine.score([tokens])[0]):
             margins = where_they_agree(margins, token_margins(tokens, again, kept.decoding))

@@ -12,7 +12,7 @@ from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.margins import control_from, corrupt_records
 from pytest_batchgpu.checks.pairs import Pair, pairing
-from pytest_batchgpu.checks.verdicts import decide, failed
+from pytest_batchgpu.checks.verdicts import caveat, failed
 from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome
@@ -85,7 +85,7 @@ def _on_the_real_input(old: StageEvidence, new: StageEvidence, limits: Limits) -
             "That its answers to window.input have not drifted from the reference's: those were"
             " compared by their text alone."
         )
-        yield decide(True, "", unproven=[claim])
+        yield caveat(claim)
 
 
 def _first_lap_of_the_soak(stage: StageEvidence) -> Answers:

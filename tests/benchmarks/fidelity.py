@@ -1,4 +1,7 @@
-"""The fidelity gate on a real small model: healthy ENGINE DTYPE [RECORDS], corrupt or versions."""
+"""The fidelity gate on a real small model.
+
+Its commands are healthy ENGINE DTYPE [RECORDS], corrupt, versions, sampled_versions and cost.
+"""
 
 import itertools
 import json
@@ -148,5 +151,45 @@ def versions(project):
         shutil.rmtree(folder)
 
 
+def sampled_versions(project):
+    """The same on real vLLM, for answers at temperature 0.7."""
+    loose = dict.fromkeys(["max_latency_rise", "max_memory_rise", "max_cold_start_rise"], 100)
+    settings = vllm_settings() | open_questions(project, max_throughput_drop=1, **loose)
+    settings |= {"sampling": {"temperature": 0.7}, "max_tokens": 64, "stage": stages((32, 32))}
+    project.gate(out="first", baseline="", **settings).expect(0)
+    chosen = {name: how for name, how in VERSIONS.items() if name.startswith(("6", "4", "a temp"))}
+    for change, how in ({"unchanged": {}} | chosen).items():
+        damage.save_version(folder := project.path / "model", **how)
+        found = project.gate(baseline="first", **settings | {"model": folder}).gate("fidelity")
+        print(f"{change}: {found['verdict']}. {found['message'][:230]}", flush=True)
+        shutil.rmtree(folder)
+
+
+COST = """
+import statistics, time
+from pytest_batchgpu.routes.logprobs import asking_for_logprobs
+
+def test_it(warm_engine):
+    def seconds(ask):
+        chats = [[{"role": "user", "content": f"Tell story {n}."}] for n in range(64)]
+        bodies = [ask({"messages": chat, "return_token_ids": True}) for chat in chats]
+        began = time.monotonic()
+        warm_engine.generate(bodies, temperature=0.7, max_tokens=24, ignore_eos=True)
+        return time.monotonic() - began
+
+    seconds(dict)
+    ratios = [seconds(asking_for_logprobs) / seconds(dict) for _ in range(3)]
+    print("With log probabilities, over without:", statistics.median(ratios), ratios)
+"""
+
+
+def cost(project):
+    project.configure(**vllm_settings("vllm-serve"))
+    project.write("test_cost.py", COST)
+    print(project.pytest("-s").output)
+
+
 with scratch_project() as scratch:
-    {f.__name__: f for f in (healthy, corrupt, versions)}[sys.argv[1]](scratch, *sys.argv[2:])
+    {f.__name__: f for f in (healthy, corrupt, versions, sampled_versions, cost)}[sys.argv[1]](
+        scratch, *sys.argv[2:]
+    )

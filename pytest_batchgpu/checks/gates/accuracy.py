@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.breakdown import floors_met, parts_of
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Part
-from pytest_batchgpu.checks.judge import judge_steps
 from pytest_batchgpu.checks.shares import (
     ShareLimit,
     interval,

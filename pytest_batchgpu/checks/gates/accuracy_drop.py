@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.drops import drop_between
+from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Part
-from pytest_batchgpu.checks.judge import judge_steps
 from pytest_batchgpu.checks.pairs import change_in, has_pairs, pair_up, pairing
 from pytest_batchgpu.checks.stretches import in_stretches
 from pytest_batchgpu.checks.verdicts import failed, skipped, within

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Part
-from pytest_batchgpu.checks.judge import Judge, judge_steps
+from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.shares import ShareLimit, share_in_stretches, share_within
 from pytest_batchgpu.checks.verdicts import decide, each_step, failed
 from pytest_batchgpu.evidence.stage import StageEvidence

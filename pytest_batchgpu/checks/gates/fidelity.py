@@ -7,8 +7,8 @@ from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.compare import compare, compare_versions
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.divergence import divergence, unavailable
+from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Finding, Part
-from pytest_batchgpu.checks.judge import judge_steps
 from pytest_batchgpu.checks.margins import (
     LEAST_MAX_MARGIN,
     Control,
@@ -27,7 +27,7 @@ from pytest_batchgpu.checks.pairs import (
 )
 from pytest_batchgpu.checks.sampling import as_asked
 from pytest_batchgpu.checks.shares import is_judged_exactly
-from pytest_batchgpu.checks.verdicts import decide, failed, skipped
+from pytest_batchgpu.checks.verdicts import caveat, failed, skipped
 from pytest_batchgpu.evidence.answers import Answers, TextPair
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
@@ -101,43 +101,43 @@ def _by_token_scores(stage: StageEvidence, step: Step, control: Control) -> Iter
                 " answers have one that is a sixth of that off. A noisy model does that, and so"
                 " does a fault at every batch size."
             )
-            yield decide(True, "", unproven=[claim])
+            yield caveat(claim)
 
 
 def _under_load(stage: StageEvidence, step: Step) -> Iterator[Part]:
-    is_compared = not step.kind.is_gathered and (step.scores or step.unchanged)
-    control = control_of(stage, step) if is_compared else None
-    is_scored = control is not None
-    drawing = list(as_asked(step.draws, is_quiet=step.kind.in_ramp and not is_scored))
+    is_scored = not step.kind.is_gathered and (step.scores or step.unchanged)
+    control = control_of(stage, step) if is_scored else None
     sample = sampled_pairs(stage, step)
     is_settled = stage.is_last if step.kind is MAIN else not step.kind.in_ramp
-    if not (is_scored or sample):
+    if control:
+        yield from _by_token_scores(stage, step, control)
+    if sample:
+        yield from _by_content(stage, step, sample)
+    if not (control or sample):
         claim = f"That the answers of the {step.label} are the model's own: they have no control."
         claims = [claim] if is_settled and not step.kind.is_gathered else []
         yield skipped("No smaller batch has run to compare with.", *claims)
-        yield from drawing
-        return
-    if control:
-        yield from _by_token_scores(stage, step, control)
-    yield from drawing
+    else:
+        yield from map(caveat, _left_unscored(step))
+    yield from as_asked(step.draws, is_quiet=step.kind.in_ramp and control is None)
+    texts = sum(not pair.before.numbers for pair in sample)
+    needs_scores = texts or (sample and stage.limits.max_margin)
+    if step.kind is MAIN and is_settled and control is None and needs_scores:
+        yield _without_scores(stage, step, texts)
+
+
+def _left_unscored(step: Step) -> Iterator[str]:
     if step.too_long:
-        claim = (
+        yield (
             f"That answers to long prompts have no wrong words: {step.too_long:,} in the"
             f" {step.label} were not scored, as that could run this server out of memory. vLLM 0.35"
             " and later is safe, unless its KV cache's size is set by hand."
         )
-        yield decide(True, "", unproven=[claim])
-    if sample:
-        yield from _by_content(stage, step, sample)
     if step.unscored:
-        claim = (
+        yield (
             f"That no answer of the {step.label} has a wrong word: the engine refused to score"
             f" {step.unscored:,}, or took too long."
         )
-        yield decide(True, "", unproven=[claim])
-    texts = sum(not pair.before.numbers for pair in sample)
-    if step.kind is MAIN and is_settled and not is_scored and (texts or stage.limits.max_margin):
-        yield _without_scores(stage, step, texts)
 
 
 def _without_scores(stage: StageEvidence, main: Step, pairs: int) -> Verdict:
@@ -153,7 +153,7 @@ def _without_scores(stage: StageEvidence, main: Step, pairs: int) -> Verdict:
         f"That answers at batch {main.batch_size} have no wrong words: {pairs:,} of"
         f" {main.records:,} were compared, and only by their text, because {why}."
     )
-    return decide(True, "", unproven=[claim])
+    return caveat(claim)
 
 
 def _by_content(stage: StageEvidence, step: Step, pairs: Sequence[Pair]) -> Iterator[Part]:

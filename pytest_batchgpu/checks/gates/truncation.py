@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Finding, Part
-from pytest_batchgpu.checks.judge import judge_steps
 from pytest_batchgpu.checks.lengths import as_long_as_before
 from pytest_batchgpu.checks.pairs import Pair, change_in, describe, has_pairs, pair_up
 from pytest_batchgpu.checks.shares import (
