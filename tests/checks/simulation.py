@@ -168,11 +168,12 @@ class Simulation:
 
 
 def with_gold(seed, flips, drop=0, *, baseline=False, **plan):
-    """With a ``baseline``, the drop is since then, at every batch size."""
+    """The drop is at stage 3's batch size. With a ``baseline`` it is since then, at every size."""
     model = Verdicts(random.Random(seed), flips, drop, harmed_from=10**6)
     old = Simulation(model, **plan).as_a_baseline() if baseline else None
-    model.harmed_from = 0 if baseline else 256
-    return Simulation(model, **plan).result(old)
+    simulation = Simulation(model, **plan)
+    model.harmed_from = 0 if baseline else simulation.run.plan[2].batch_size
+    return simulation.result(old)
 
 
 def share_passed(trial, runs):

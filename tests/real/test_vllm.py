@@ -101,7 +101,8 @@ def penalised(project):
     )
     config = json.loads((folder / "generation_config.json").read_text())
     (folder / "generation_config.json").unlink()
-    own = {"repetition_penalty": 1.3, "presence_penalty": 1}
+    # With "_from_model_config", transformers would drop the presence penalty for both engines.
+    own = {"repetition_penalty": 1.3, "presence_penalty": 1, "_from_model_config": False}
     (folder / "generation_config.json").write_text(json.dumps(config | own))
     return folder
 
