@@ -46,19 +46,25 @@ def abilities_of(engine: EngineHandle, request: Body) -> tuple[bool, bool]:
     """Try whether the engine can score its answers, and whether it reports their decoding too."""
     if not route_of(request).streams:
         return False, False
+    field = "messages" if "messages" in request else "prompt"
+    own: Body = {field: request.get(field), "model": request.get("model"), "return_token_ids": True}
     # The run's own prompt could be too long to score.
-    chat = {"messages": [{"role": "user", "content": "Hello"}]}
-    trial: Body = chat if "messages" in request else {"prompt": "Hello"}
-    trial |= {"return_token_ids": True, "model": request.get("model")}
+    short = own | {
+        field: [{"role": "user", "content": "Hello"}] if field == "messages" else "Hello"
+    }
+
+    def tokens_of(body: Body) -> Tokens | None:
+        return engine.generate([body], max_tokens=2)[0].tokens
 
     def scored(body: Body) -> Tokens | None:
-        [answer] = engine.generate([body], max_tokens=2)
+        tokens = tokens_of(body)
         with naming_the_scoring():
-            return answer.tokens if answer.tokens and engine.score([answer.tokens])[0] else None
+            return tokens if tokens and engine.score([tokens])[0] else None
 
-    if not scored(trial):
+    # An engine that gives no token ids may be no general model, so it gets no made-up prompt.
+    if not (tokens_of(own) and scored(short)):
         return False, False
-    tokens = scored(asking_for_logprobs(trial))
+    tokens = scored(asking_for_logprobs(short))
     return True, bool(tokens and tokens.drawn)
 
 

@@ -19,7 +19,7 @@ def tickets(project, count=200):
 
 
 def test_a_healthy_run_gathers_nothing_and_states_its_bounds(project, serve):
-    run = project.gate(url=serve().url, stage=stages((500, 25), (500, 50))).expect(0)
+    run = project.gate(url=serve(delay=0.2).url, stage=stages((500, 25), (500, 50))).expect(0)
     assert run.report["steps"] == []
     assert run.report["bounds"] == pytest.approx(
         {"accuracy_drop": 0.009, "bad_records": 0.009}, 0.1

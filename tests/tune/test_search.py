@@ -118,7 +118,7 @@ def test_when_nothing_is_likely_to_help_it_says_so_after_one_load(project):
 def test_wrong_tokens_are_rejected_without_gold_also_at_every_batch_size(project, above):
     faulty = engine("faulty", scores=True, slips=[above, 0.3], **FAST)
     run = tune(project, faulty, **engine(scores=True, **SLOW), **summaries(project))
-    run.expect(0, "corrupts answers")
+    run.expect(0, "These answers are corrupt")
     assert (run.verdicts["faulty"], run.result["recommended"]) == ("fail", None)
     assert "ccuracy" not in run.output
 
