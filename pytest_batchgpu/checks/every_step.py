@@ -37,7 +37,7 @@ def judge_steps(
 
     steps = [step for step in stage.steps if not (pools and step.kind is MORE)]
     verdict = across_steps(steps, judge.each(list(map(parts_of, steps))))
-    if main is stage.main or verdict.failed:
+    if main is stage.main or verdict.verdict != "pass":
         return verdict
     return all_of([verdict, _undiluted(judge, rules(stage.main))])
 
