@@ -59,6 +59,18 @@ def test_documents_are_limited_by_the_cache(project, l4):
     assert "kv_cache_dtype" in run.output
 
 
+@pytest.mark.parametrize(
+    ("words", "settings"),
+    [(310, {"max_tokens": 3, "stage": None}), (1570, {"stage": stages((30, 10), (150, 150))})],
+    ids=["labels", "documents"],
+)
+def test_a_healthy_ramp_without_gold_passes_with_a_bound(project, l4, words, settings):
+    dataset = texts(project, 500, words)
+    run = project.gate(dataset=dataset, **settings, **MAY_BE_CUT_OFF, **l4).expect(0)
+    print(run.output)
+    assert run.report["bounds"]["bad_records"] < 0.2
+
+
 def test_a_cap_fails(project, l4, data):
     settings = {"dataset": data / "gsm8k" / "test.jsonl", "engine_args": {"max_num_seqs": 32}}
     run = project.gate(stage=stages((150, 50)), **settings, **l4).expect(1, "at most 32 of 50")
