@@ -25,6 +25,8 @@ LEAST_MAX_MARGIN = {False: 3.0, True: 1.0}
 """For plain greedy answers, and for those scored by their log probabilities."""
 _WORST_OVER_NOISE = 6
 _LEAST_ASTRAY = 0.05
+_NEAR_TIE = 0.5
+"""Rounding flips a greedy choice that is this close. One such flip is most of a label's mean."""
 _LEAST_DRIFT = 0.002
 """A mean margin up to this is never a drift. A control's can be exactly zero."""
 _DRIFT_OVER_NOISE = 3
@@ -58,7 +60,8 @@ class Control(NamedTuple):
         return scored.worst > self.max_worst[scored.by_logprobs]
 
     def is_astray(self, scored: Scored) -> bool:
-        return scored.mean > self.max_mean[scored.by_logprobs]
+        has_only_near_ties = not scored.by_logprobs and scored.worst <= _NEAR_TIE
+        return scored.mean > self.max_mean[scored.by_logprobs] and not has_only_near_ties
 
     def flags(self, scored: Scored) -> bool:
         return self.has_a_far_token(scored) or self.is_astray(scored)

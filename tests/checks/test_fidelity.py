@@ -300,3 +300,11 @@ def test_token_ids_do_not_stand_for_an_image():
 
     assert is_all_text(chat({"type": "text", "text": "a"}))
     assert not is_all_text(chat({"type": "text", "text": "a"}, {"type": "image_url"}))
+
+
+@pytest.mark.parametrize(("margin", "verdict"), [(0.25, "pass"), (1.5, "fail")])
+def test_a_label_that_flips_at_a_near_tie_is_not_corrupt(margin, verdict):
+    controls = [Scored.of(f"control {n}", [0, 0]) for n in range(500)]
+    scores = [Scored.of(str(n), [margin, 0]) for n in range(20)]
+    step = Step(name="main", batch_size=256, ids=[], scores=scores, unchanged=480)
+    assert JUDGE(corrupt_records(step, Control.of(controls, "", None))).verdict == verdict
