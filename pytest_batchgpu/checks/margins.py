@@ -111,10 +111,12 @@ def _more_than_the_controls(
     # A prompt that is flagged at any load says nothing about the load.
     both = {each.id for each in ours} & {each.id for each in theirs}
     corrupt = sorted((each for each in ours if each.id not in both), key=lambda each: -each.worst)
-    in_control = sum(each.id not in both for each in theirs)
     total = len(step.scores) + step.unchanged
     controls = len(control.scores)
-    harm = Harm.among(len(corrupt), total)
+    # Those that coincide by chance stay. Without them, the smaller side would lose a larger share.
+    by_chance = min(len(both), round(len(ours) * len(theirs) / max(1, total)))
+    in_control = sum(each.id not in both for each in theirs) + by_chance
+    harm = Harm.among(len(corrupt) + by_chance, total)
     examples = [f"  id {one_line(s.id, 60)}, {s.worst:.3g} nats: {s.excerpt}" for s in corrupt]
     claim = (
         f"That no answer is corrupt: {len(ours):,} of {total:,} in the {step.label} look it, and so"

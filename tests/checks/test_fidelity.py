@@ -308,3 +308,16 @@ def test_a_label_that_flips_at_a_near_tie_is_not_corrupt(margin, verdict):
     scores = [Scored.of(str(n), [margin, 0]) for n in range(20)]
     step = Step(name="main", batch_size=256, ids=[], scores=scores, unchanged=480)
     assert JUDGE(corrupt_records(step, Control.of(controls, "", None))).verdict == verdict
+
+
+def test_spikes_that_coincide_by_chance_in_a_few_controls_are_no_alarm():
+    chance = random.Random(0)
+
+    def spiky(count):
+        return [Scored.of(str(n), [10 * (chance.random() < 0.33)]) for n in range(count)]
+
+    def is_an_alarm():
+        step = Step(name="main", batch_size=50, ids=[], scores=spiky(500))
+        return JUDGE(corrupt_records(step, Control.of(spiky(60), "", None))).failed
+
+    assert sum(is_an_alarm() for _ in range(500)) <= 1

@@ -18,8 +18,10 @@ def gate(project):
 
 
 def test_one_wrong_letter_is_seen_by_token_scores_and_not_by_text(gate, project, serve):
-    url = serve(scores=True, slips=[8, 0.1]).url
-    run = gate(url=url).expect(1, "These answers are corrupt", "Ada[[~]]has", 'in place of " "')
+    url = serve(scores=True, slips=[8, 0.2]).url
+    # With fewer controls, proof would depend on how many more there is time to gather.
+    run = gate(url=url, stage=stages((120, 4), (120, 32)))
+    run.expect(1, "These answers are corrupt", "Ada[[~]]has", 'in place of " "')
     assert run.failed == {("fidelity", 2)}
     assert "Ada~has" in (run.folder / "report.html").read_text().partition("Most changed texts")[2]
     project.batchgpu("report", "run").expect(1, "FAIL fidelity")
