@@ -65,7 +65,10 @@ def test_a_server_that_ignores_a_setting_is_told_which(gate, asked, used, blamed
 @pytest.mark.parametrize("spikes", [0.02, 0.33])
 def test_a_mixture_of_experts_passes_and_is_still_checked(gate, spikes):
     gate({"spikes": spikes}, sampling=SAMPLED).expect(0, "A mixture of experts does that")
-    gate({"spikes": spikes, "misreads": 0.15}, sampling=SAMPLED).expect(1, "are off throughout")
+    # With fewer controls, the spikes' own count may end the stage before this one is proof.
+    plan = stages((200, 4), (200, 32))
+    faulty = gate({"spikes": spikes, "misreads": 0.15}, sampling=SAMPLED, stage=plan)
+    faulty.expect(1, "are off throughout")
 
 
 def test_sampled_answers_show_other_weights_against_a_baseline(gate):
