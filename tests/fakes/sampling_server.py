@@ -90,7 +90,10 @@ async def chat(request):
     allowed = range(0, len(WORDS), 2) if "structured_outputs" in body else EVERY_TOKEN
     shift = is_loaded and rng.random() < script.misreads
     slip_at = rng.randrange(LENGTH) if is_loaded and rng.random() < script.slips else None
-    spike_at = rng.randrange(LENGTH) if rng.random() < script.spikes else None
+    # Spikes come at an even pace, so that no step has more than its share by luck.
+    stats["spikes due"] += script.spikes
+    spike_at = rng.randrange(LENGTH) if stats["spikes due"] >= 1 else None
+    stats["spikes due"] %= 1
     written, content = [], []
     for place in range(min(LENGTH, body["max_tokens"])):
         values = model(prompt, written, allowed, shift)
@@ -137,7 +140,7 @@ async def page(request):
 
 
 script, rng = Script(**json.loads(sys.argv[1])), random.Random(0)
-stats = {"in flight": 0, "with logprobs": 0}
+stats = {"in flight": 0, "with logprobs": 0, "spikes due": 0}
 app = web.Application()
 app.router.add_post("/v1/chat/completions", chat)
 app.router.add_post("/v1/completions", echo)
