@@ -51,10 +51,11 @@ def margins_of(tokens: Tokens, scored: Sequence[Place], decoding: Decoding) -> l
     ):
         if _is_another_tokens(place, token):
             margins[at] = max(margins[at], _NOT_ITS_OWN)
+    top_k = decoding.top_k or 0
     for at, (rivals, rescored) in enumerate(_rivals(tokens, decoding, scored)):
         margins[at] = max(margins[at], _outside(tokens.drawn[at], rivals, decoding))
-        if not decoding.is_masked and 0 < (decoding.top_k or 0) <= len(rescored):
-            margins[at] = max(margins[at], rescored[(decoding.top_k or 0) - 1] - scored[at].own)
+        if not decoding.is_masked and 0 < top_k <= len(rescored):
+            margins[at] = max(margins[at], rescored[top_k - 1] - scored[at].own)
     return margins
 
 
@@ -75,9 +76,8 @@ def count_draws(draws: Draws, tokens: Tokens, scored: Sequence[Place], decoding:
             draws.past_top_p += _top_p_edge(place, rivals, decoding) - place.own > _CLEARLY
             draws.past_it_at_one += _top_p_edge(place, rivals, at_one) - place.own > _CLEARLY
         if (surprise := _second_choice(place, rivals, decoding)) is not None:
-            draws.surprises[round(100 * surprise)] = (
-                draws.surprises.get(round(100 * surprise), 0) + 1
-            )
+            hundredths = round(100 * surprise)
+            draws.surprises[hundredths] = draws.surprises.get(hundredths, 0) + 1
 
 
 def count_greedy(draws: Draws, margins: Sequence[float]) -> None:

@@ -14,6 +14,7 @@ from msgspec import structs
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import RARE, Harm
 from pytest_batchgpu.checks.findings import BAD_RECORDS, Finding, Part
+from pytest_batchgpu.checks.pairs import is_of_the_ramp
 from pytest_batchgpu.checks.verdicts import decide
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -73,7 +74,7 @@ def control_of(stage: StageEvidence, step: Step) -> Control | None:
         each
         for saved in stage.run.stages
         for each in saved.steps
-        if saved.number <= stage.number and (each.kind.in_ramp or each.kind.is_gathered)
+        if saved.number <= stage.number and is_of_the_ramp(each)
     ]
     smaller = [each for each in steps if each.batch_size < step.batch_size and each.scores]
     if not smaller and not step.kind.in_ramp:

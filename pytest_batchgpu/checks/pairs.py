@@ -71,16 +71,16 @@ def control_steps(stage: StageEvidence, step: Step) -> list[Step]:
         each
         for saved in stage.run.stages
         for each in saved.steps
-        if saved.number <= stage.number and each.finished and _is_of_the_ramp(each)
+        if saved.number <= stage.number and each.finished and is_of_the_ramp(each)
     ]
-    if _is_of_the_ramp(step):
+    if is_of_the_ramp(step):
         later = stage.ramp_so_far[_place_of(step, stage.ramp_so_far) :]
         smaller = (each for each in steps if each.batch_size < step.batch_size)
         steps = [each for each in smaller if not any(each is other for other in later)]
     return sorted(steps, key=lambda each: each.batch_size)
 
 
-def _is_of_the_ramp(step: Step) -> bool:
+def is_of_the_ramp(step: Step) -> bool:
     return step.kind.in_ramp or step.kind.is_gathered
 
 
@@ -128,7 +128,7 @@ def answers_in(stage: StageEvidence, pairs: Sequence[Pair]) -> tuple[Answers, An
 
 def change_in(step: Step, pairs: Sequence[Pair]) -> str:
     """Say what changed between the controls and the step."""
-    if not _is_of_the_ramp(step):
+    if not is_of_the_ramp(step):
         return "since their first answers"
     sizes = " or ".join(map(str, sorted({pair.batch_size for pair in pairs})))
     return f"when the batch size went from {sizes} to {step.batch_size}"

@@ -33,7 +33,7 @@ class Constraint(NamedTuple):
     def misfit(self, text: str, *, cut_off: bool) -> str | None:
         """Say how an answer breaks it. A grammar is not parsed, so only a cut breaks that."""
         if self.kind == "json":
-            return json_misfit(_past_the_thought(text), self.rule)
+            return json_misfit(without_a_thought(text), self.rule)
         if cut_off and self.kind != "choice":  # What is there may match, and still lack its end.
             return f"does not finish its {self.kind}"
         # A thought and the white space around an answer are written outside the constraint.
@@ -91,7 +91,7 @@ def fields_in(request: Body, text: str) -> Body:
     if schema_of(request) is None:
         return {}
     try:
-        return decode(_past_the_thought(text), type=dict[str, Any])
+        return decode(without_a_thought(text), type=dict[str, Any])
     except ValueError:
         return {}
 
@@ -125,8 +125,3 @@ def _usable(kind: Kind, rule: object) -> Constraint | None:
         case "regex" | "grammar", str() if rule:
             return Constraint(kind, rule)
     return None
-
-
-def _past_the_thought(text: str) -> str:
-    """Leave out any thought before JSON. A tag inside JSON is text."""
-    return without_a_thought(text)
