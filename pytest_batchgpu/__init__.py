@@ -1,7 +1,7 @@
 """A quality-gated, staged load tester for batch LLM inference on GPUs.
 
-These are the types that the fixtures hand out, and those that another package needs to add an
-engine or a scorer. Each is imported when it is first used.
+These are ``run_batch``, the types that the fixtures hand out, and those that another package needs
+to add an engine or a scorer. Each is imported when it is first used.
 """
 
 import importlib
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pytest_batchgpu.engines.protocol import EngineInfo as EngineInfo
     from pytest_batchgpu.engines.server import ServerEngine as ServerEngine
     from pytest_batchgpu.engines.table import EngineKind as EngineKind
+    from pytest_batchgpu.errors import BatchGpuError as BatchGpuError
     from pytest_batchgpu.errors import EngineError as EngineError
     from pytest_batchgpu.evidence.samples import Gauges as Gauges
     from pytest_batchgpu.evidence.stage import StageEvidence as StageEvidence
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from pytest_batchgpu.evidence.verdict import Verdict as Verdict
     from pytest_batchgpu.machine.nvml import GpuInfo as GpuInfo
     from pytest_batchgpu.machine.view import GpuSampler as GpuSampler
+    from pytest_batchgpu.night.api import run_batch as run_batch
     from pytest_batchgpu.rig.handle import EngineHandle as EngineHandle
     from pytest_batchgpu.settings.schema import Duration as Duration
     from pytest_batchgpu.settings.schema import Share as Share
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from pytest_batchgpu.workload.workload import Workload as Workload
 
 _HOMES = {
+    "BatchGpuError": "errors",
     "Completion": "engines.protocol",
     "Duration": "settings.schema",
     "Engine": "engines.base",
@@ -48,6 +51,7 @@ _HOMES = {
     "Transcript": "evidence.steps",
     "Verdict": "evidence.verdict",
     "Workload": "workload.workload",
+    "run_batch": "night.api",
 }
 
 

@@ -72,9 +72,7 @@ def parser() -> argparse.ArgumentParser:
     add("--input", required=True, help="requests in OpenAI Batch format, or any dataset")
     add("--output", type=place, required=True, help="a .jsonl, .csv or .parquet file")
     add("--config", type=Path, help="a settings file: requests are then built as in its stages")
-    add(
-        "--rehearsal", type=Path, metavar="DIR", help="a passed run, to follow and to watch against"
-    )
+    add("--rehearsal", type=Path, metavar="DIR", help="a passed run, by which to verify the rows")
     add("--state", type=Path, metavar="DIR", help=state_help)
     add("--url", action="append", help="a running OpenAI-compatible server; repeat it for replicas")
     add("--model", help="default: the server's only model, or else the input's")
@@ -86,6 +84,8 @@ def parser() -> argparse.ArgumentParser:
         help="stop taking records then: 05:30, an ISO date and time, or 2h",
     )
     add("--retry-failed", action="store_true", help="try again the records that failed for good")
+    add("--redo", metavar="WHICH", help="do finished rows again: cut-off, all, or a file of ids")
+    add("--dry-run", action="store_true", help="show what a start would do, and send nothing")
     add(
         "--attempts",
         type=count,

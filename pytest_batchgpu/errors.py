@@ -42,10 +42,6 @@ class EngineError(BatchGpuError):
     """The engine did not start, died or stalled."""
 
 
-class QualityLost(Exception):
-    """A job's answers have gone bad."""
-
-
 class NoEvidence(Exception):
     """What a gate needs was not collected, so the gate fails."""
 

@@ -74,8 +74,13 @@ def share(fraction: float | None) -> str:
 
 
 def points(fraction: float) -> str:
-    """Show a bound on a difference of two shares. It is rounded up, so it stays a bound."""
-    return f"{math.ceil(fraction * 1000 - 1e-9) / 10:.1f} points"
+    """Show a bound on a difference of two shares."""
+    return at_most(fraction).replace("%", " points")
+
+
+def at_most(fraction: float) -> str:
+    """Show a bound on a share. It is rounded up, so it stays a bound."""
+    return f"{math.ceil(fraction * 1000 - 1e-9) / 10:.1f}%"
 
 
 def number(value: float | None) -> str:

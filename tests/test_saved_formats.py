@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.night.batches import assert_each_answered_once, is_right, sums
-from tests.support import ROOT, stages
+from tests.support import ROOT, read_jsonl, stages
 
 each_format = pytest.mark.parametrize(
     "saved", sorted((ROOT / "tests" / "saved").iterdir()), ids=lambda path: path.name
@@ -71,9 +71,37 @@ def test_a_table_goes_on_from_its_saved_journal_under_its_saved_rehearsal(projec
 
     project.write("rows.jsonl", sums(5))
     server, files = serve(), ["--input=rows.jsonl", "--output=answers.parquet"]
-    project.batchgpu("run", f"--rehearsal={saved / 'run'}", *files, f"--url={server.url}").expect(0)
+    project.batchgpu("run", f"--rehearsal={saved / 'run'}", *files, f"--url={server.url}").expect(
+        0, "3 kept"
+    )
     rows = pyarrow.parquet.read_table(project.path / "answers.parquet").to_pylist()
-    assert ([is_right(row) for row in rows], server.stats["count"]) == ([True] * 5, 2)
+    assert [is_right(row) for row in rows] == [True] * 5
+
+
+@pytest.mark.parametrize("is_in_doubt", [False, True])
+def test_a_half_done_night_is_converted_and_then_takes_an_edited_input(project, serve, is_in_doubt):
+    saved = ROOT / "tests" / "saved" / "0.2.0"
+    shutil.copytree(saved / "night", project.path, dirs_exist_ok=True)
+    if is_in_doubt:
+        flagged = {"id": "1", "after": 3, "fault": "a loop", "suspects": 1}
+        project.write("answers.parquet.canaries", [flagged])
+    server = serve()
+    project.configure(url=server.url)
+    job = ["run", "--config=pyproject.toml", "--input=rows.jsonl", "--output=answers.parquet"]
+    rows = read_jsonl(project.path / "rows.jsonl")
+
+    before = (project.path / "answers.parquet.journal").read_bytes()
+    project.write("rows.jsonl", rows[::-1])
+    project.batchgpu(*job).expect(4, "A version before 0.3", "Run the job once as it was")
+    assert (project.path / "answers.parquet.journal").read_bytes() == before
+
+    project.write("rows.jsonl", rows)
+    project.batchgpu(*job).expect(0, "5 new, 0 changed, 0 gone, 7 kept")
+    project.write("rows.jsonl", rows[:0:-1])
+    project.batchgpu(*job).expect(0, "0 new, 0 changed, 1 gone, 11 kept")
+    assert server.stats["count"] == 5 + 3 * is_in_doubt
+    table = pyarrow.parquet.read_table(project.path / "answers.parquet").to_pylist()
+    assert [row["id"] for row in table if is_right(row)] == [row["id"] for row in rows[:0:-1]]
 
 
 def test_a_saved_probe_is_scored_by_a_new_engine(project, serve):

@@ -34,7 +34,7 @@ class Adapters:
 
     def _only_user(self, word: str, pair: TextPair) -> str | None:
         """The pair's own control is left out, so that it is judged as its twin is."""
-        own = Counter({pair.model: word in self._words[pair.id]})
+        own = Counter({pair.model: word in self._words.get(pair.id, ())})
         match list((self._users.get(word, Counter()) - own).items()):
             case [(model, count)] if count >= max(_AT_LEAST, _OFTEN * self._totals[model]):
                 return model

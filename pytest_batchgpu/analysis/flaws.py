@@ -47,16 +47,21 @@ def marks_of(request: Body, prompt: str, choices: Sequence[Choice]) -> Marks:
     """Look at an answer that has at least one choice. ``prompt`` is all of the request's text."""
     whole = text_of(choices[0])
     text = visible_part(whole).strip()
-    flaws = (_flaw_in(choice, prompt) for choice in choices)
+    flaws = (flaw_in(choice, prompt) for choice in choices)
     return Marks(
         prompt=_hash(prompt + _parts_of(request)),
         text=_hash(text),
         flaw=next(filter(None, flaws), None),
-        is_a_refusal=bool(_REFUSAL.match(text)) and not _says_nothing_was_found(text, prompt),
+        is_a_refusal=is_a_refusal(text, prompt),
         is_prose=len(text) > LABEL_CHARS
         and not (_JSON.match(text) or _says_nothing_was_found(text, prompt)),
         has_copies=_has_copies(request, choices) if len(choices) > 1 else None,
     )
+
+
+def is_a_refusal(answer: str, prompt: str) -> bool:
+    text = visible_part(answer).strip()
+    return bool(_REFUSAL.match(text)) and not _says_nothing_was_found(text, prompt)
 
 
 def _hash(text: str) -> int:
@@ -85,7 +90,7 @@ def _has_copies(request: Body, choices: Sequence[Choice]) -> bool | None:
     return all(choice.text == first for choice in choices)
 
 
-def _flaw_in(choice: Choice, prompt: str) -> str | None:
+def flaw_in(choice: Choice, prompt: str) -> str | None:
     text = text_of(choice)
     is_cut_off = choice.finish_reason == CUT_OFF
     if _loops(text, prompt, is_cut_off=is_cut_off):

@@ -80,7 +80,6 @@ class Comparison:
         self._pairs = text_pairs
         self._may_change_style = may_change_style
         self._controls = [_Text(pair.before) for pair in text_pairs]
-        self._place_of = {pair.id: place for place, pair in enumerate(text_pairs)}
         self._places: dict[str, list[int]] = defaultdict(list)
         for place, control in enumerate(self._controls):
             for word in control.words:
@@ -98,17 +97,16 @@ class Comparison:
         self._given_after = Counter(text for _, text in {(t.asked, t.after) for t in text_pairs})
 
     def twins(self) -> list[Twins]:
-        return [self._compare(place, pair) for place, pair in enumerate(self._pairs)]
+        return list(map(self._compare, self._pairs, self._controls))
 
     def fault_in(self, pair: TextPair) -> str | None:
-        """Judge another answer to one of the records. A fault that its control has too is none."""
-        found = self._compare(self._place_of[pair.id], pair)
+        """Judge one more pair, of any record. A fault that its control has too is none."""
+        found = self._compare(pair, _Text(pair.before))
         return None if found.before_fault else found.after_fault
 
-    def _compare(self, place: int, pair: TextPair) -> Twins:
+    def _compare(self, pair: TextPair, before: _Text) -> Twins:
         if pair.before == pair.after:
             return Twins(pair, 1.0)
-        before = self._controls[place]
         after = _Text(pair.after)
         prompt = _Text(pair.prompt)
         likeness = self._likeness(before, after)
@@ -184,6 +182,6 @@ class Comparison:
 
     def _fluency(self, pair: TextPair, answer: _Text) -> float:
         """Return the share of its phrases that the answers to other prompts have too."""
-        own = self._own_phrases[pair.asked]
+        own = self._own_phrases.get(pair.asked, ())
         known = sum(self._phrases[phrase] > (phrase in own) for phrase in answer.phrases)
         return known / max(1, len(answer.phrases))

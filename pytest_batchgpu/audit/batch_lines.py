@@ -22,6 +22,7 @@ class _Line(Struct, gc=False, forbid_unknown_fields=True):
     id: str | None = None
     error: None = None
     model: str | None = None
+    server: str | None = None
 
 
 class _Chat(Struct, gc=False):
@@ -33,7 +34,7 @@ _require_a_chat = msgspec.json.Decoder(_Chat).decode
 
 
 class ChatLine(Row, frozen=True):
-    """Its fields are only ``custom_id``, and ``reply`` as bytes."""
+    """Its fields are only ``id`` and ``custom_id``, and ``reply`` as bytes."""
 
 
 def chat_line(where: str, line: str) -> ChatLine | None:
@@ -43,4 +44,5 @@ def chat_line(where: str, line: str) -> ChatLine | None:
     except (ValueError, RecursionError):
         return None
     id_ = found.custom_id.strip()
-    return ChatLine(where, {"custom_id": id_, "reply": bytes(found.response.body)}) if id_ else None
+    fields = {"id": found.id, "custom_id": id_, "reply": bytes(found.response.body)}
+    return ChatLine(where, fields) if id_ else None

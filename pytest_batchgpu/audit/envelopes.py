@@ -4,7 +4,7 @@ from pytest_batchgpu.audit.replies import Replies, State, failed_if, worst
 from pytest_batchgpu.audit.values import as_word, finish_reason_in, is_an_error, state_of
 from pytest_batchgpu.files.row import Row, is_blank
 
-_OUR_COLUMNS = {"output", "finish_reason", "prompt_tokens", "output_tokens", "error"}
+OUR_COLUMNS = {"output", "finish_reason", "prompt_tokens", "output_tokens", "error"}
 _ERROR_COLUMNS = ("error", "errors", "error_message", "exception", "__inference_error__")
 _BAD_STATUSES = {
     "error", "errored", "failed", "failure", "expired", "canceled", "cancelled", "timeout",
@@ -15,7 +15,7 @@ _GOOD_STATUSES = {"", "ok", "200", "success", "succeeded", "completed", "done"}
 
 def state_in_envelope(row: Row, replies: Replies) -> State | None:
     """Return the state of the answer in a row of a known form, or None for any other row."""
-    if row.fields.keys() >= _OUR_COLUMNS:
+    if row.fields.keys() >= OUR_COLUMNS:
         if isinstance(output := row.fields["output"], str):
             return replies.state_of_a_text(output, finish_reason_in(row.fields["finish_reason"]))
         return failed_if(is_blank(output))

@@ -1,12 +1,9 @@
 """Reads what an audit needs from a job's input: its ids, its requests and its columns."""
 
-import os
-import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from pytest_batchgpu.audit.answers import value_at
 from pytest_batchgpu.audit.outputs import ID_FIELDS
@@ -17,46 +14,59 @@ from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.lines import read_lines
 from pytest_batchgpu.files.row import Row, as_id, is_blank
 from pytest_batchgpu.files.rows import read_rows
+from pytest_batchgpu.files.spool import Spool
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.text import one_line
 from pytest_batchgpu.workload.dataset import PROMPT_FIELDS
 
-_encode = msgspec.json.Encoder(enc_hook=str).encode
-_decode = msgspec.json.Decoder(Body).decode
-_SIZE_BITS = 32
 ROW_TEXT = "row_text"
 """Stands for the prompt of a row that is no request. No route reads this field."""
 
 
-class Requests:
+class InputRows:
+    """The input's rows, on disk, by their ids."""
+
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._rows: Spool[tuple[str, dict[str, Any], str | None]] = Spool()
         self._places: dict[str, int] = {}
-        """Each one's offset and size, in one number so that a million fit in memory."""
-        self._end = 0
+        self._latest: tuple[str, Row, str | None] | None = None
 
-    def add(self, id_: str, body: Body) -> None:
-        size = self._file.write(_encode(body))
-        self._places[id_] = self._end << _SIZE_BITS | size
-        self._end += size
+    def __contains__(self, id_: str) -> bool:
+        return id_ in self._places
 
-    def get(self, id_: str) -> Body:
-        """Return a record's request. It is empty, and so asks for nothing, if it is not known."""
-        if (place := self._places.get(id_)) is None:
-            return {}
-        self._file.flush()
-        offset, size = divmod(place, 2**_SIZE_BITS)
-        return _decode(os.pread(self._file.fileno(), size, offset))
+    def add(self, id_: str, row: Row, id_field: str | None) -> None:
+        self._places[id_] = len(self._rows)
+        self._rows.append((row.where, row.fields, id_field))
+
+    def row(self, id_: str) -> Row:
+        """A record that is not known has an empty row."""
+        return self._find(id_)[0]
+
+    def request(self, id_: str) -> Body:
+        """Return a record's request, or else its text. An empty one asks for nothing."""
+        row, id_field = self._find(id_)
+        if isinstance(body := row.nested("body"), dict):
+            return body
+        text = "\n".join(str(value) for name, value in row.fields.items() if name != id_field)
+        return {ROW_TEXT: text} if id_ in self else {}
 
     def close(self) -> None:
-        self._file.close()
+        self._rows.close()
+
+    def _find(self, id_: str) -> tuple[Row, str | None]:
+        if self._latest is None or self._latest[0] != id_:
+            where, fields, id_field = (
+                self._rows[self._places[id_]] if id_ in self else ("", {}, None)
+            )
+            self._latest = id_, Row(where, fields), id_field
+        return self._latest[1:]
 
 
 class Inputs:
     """Without an id field, a record's id is its position, or ``FILE:POSITION`` in a folder."""
 
-    def __init__(self, source: Path, id_field: str | None, requests: Requests) -> None:
-        """Each row's request, or else its text, is added to ``requests``."""
+    def __init__(self, source: Path, id_field: str | None, rows: InputRows) -> None:
+        """Each row is added to ``rows``."""
         self.source = source
         self.ids: dict[Path, list[str]] = {}
         self.columns: set[str] = set()
@@ -66,23 +76,18 @@ class Inputs:
         self.prompt_field: str | None = None
         """For an input without ids: the column by which an output's row can be recognised."""
         self._names = (*filter(None, [id_field]), *ID_FIELDS)
-        seen: set[str] = set()
         for file in _files_of(source):
             prefix = f"{file.relative_to(source)}:" if source.is_dir() else ""
             self.ids[file] = []
             for position, (row, own) in enumerate(self._own_ids(file)):
                 id_ = f"{prefix}{position}" if own is None else own
-                if id_ in seen:
+                if id_ in rows:
                     raise InputError(
                         f"{row.where}: the id {one_line(id_)!r} is repeated. Give each its own."
                     )
-                seen.add(id_)
-                if isinstance(body := row.nested("body"), dict):
-                    requests.add(id_, body)
-                else:
-                    requests.add(id_, {ROW_TEXT: _text_of(row, self._names)})
+                rows.add(id_, row, row.name_of(self._names))
                 self.ids[file].append(id_)
-        if not seen:
+        if not any(self.ids.values()):
             raise InputError(
                 f"{source} holds no records, so there is nothing to audit. Check the path."
             )
@@ -146,11 +151,6 @@ def _files_of(source: Path) -> list[Path]:
     files = [file for file in input_files_in(source) if file.suffix != ".out"]
     refuse_unknown_formats(source, files)
     return files
-
-
-def _text_of(row: Row, id_fields: Sequence[str]) -> str:
-    id_name = row.name_of(id_fields)
-    return "\n".join(str(value) for name, value in row.fields.items() if name != id_name)
 
 
 def _longest(row: Row) -> str | None:

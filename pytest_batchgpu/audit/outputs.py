@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from pytest_batchgpu.audit.answers import AnswerRule
 from pytest_batchgpu.audit.batch_lines import ChatLine, chat_line
+from pytest_batchgpu.audit.envelopes import OUR_COLUMNS
 from pytest_batchgpu.audit.replies import Replies, State
 from pytest_batchgpu.audit.values import ANSWER_FIELDS
 from pytest_batchgpu.files.folders import files_in
@@ -53,8 +54,10 @@ class OutputReader:
         self.rule = AnswerRule(self.id_fields, fields=fields, named=bool(fields))
         self.id_of: Callable[[Row], str | None] = self._own_id
         self.request_of: Callable[[str], Body] = lambda _id: {}
-        self.look_at: Callable[[str, Body, list[Choice]], None] = lambda *_: None
-        """Gets the id, the request and the choices of each row that has an answer."""
+        self.look_at: Callable[[str, Body, list[Choice]], bool] = lambda *_: True
+        """Gets the id, the request and the choices of each answer, and says whether it is one."""
+        self.prefix = ""
+        """That of the columns that ``batchgpu run`` added."""
         self.torn = 0
         self.bare = 0
         """Rows that hold nothing but an id."""
@@ -86,7 +89,7 @@ class OutputReader:
                     with_id += 1
                     self.bare += len(row.fields) == 1
                     replies = Replies(self.request_of(id_))
-                    state = self.rule.state(row, replies)
+                    state = self._state_of(row, replies)
                     yield self._result(id_, state, row, replies)
         except NoHeader:
             without_id += 1
@@ -107,17 +110,26 @@ class OutputReader:
         id_name = row.name_of(self.id_fields)
         return {name: value for name, value in row.fields.items() if name != id_name}
 
-    def count(self, id_: str, state: State, replies: Replies) -> None:
-        """Hand a record's answer, if it has one, to ``look_at``."""
+    def count(self, id_: str, state: State, replies: Replies) -> State:
+        """Hand a record's answer, if it has one, to ``look_at``. Return its state after that."""
         if state is State.CUT_OFF:  # A column beside the text may be what says so.
             replies.choices = replies.choices or [Choice()]
             replies.choices[0].finish_reason = CUT_OFF
-        if state is not State.FAILED:
-            self.look_at(id_, replies.request, replies.choices)
+        if state is State.FAILED or self.look_at(id_, replies.request, replies.choices):
+            return state
+        return State.FAILED
+
+    def is_our_table(self, row: Row) -> bool:
+        return all(self.prefix + name in row.fields for name in OUR_COLUMNS)
+
+    def _state_of(self, row: Row, replies: Replies) -> State:
+        if not (self.prefix and self.is_our_table(row)):
+            return self.rule.state(row, replies)
+        added = Row(row.where, {name: row.fields[self.prefix + name] for name in OUR_COLUMNS})
+        return AnswerRule(()).state(added, replies)
 
     def _result(self, id_: str, state: State, row: Row, replies: Replies) -> OutputRow:
-        self.count(id_, state, replies)
-        return OutputRow(id_, state, row, replies.models)
+        return OutputRow(id_, self.count(id_, state, replies), row, replies.models)
 
     def _own_id(self, row: Row) -> str | None:
         # In Batch output "id" names the response, so it cannot stand in for custom_id.

@@ -1,7 +1,7 @@
 """Reconciles a job's output with its input, by id."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,17 +9,22 @@ from msgspec import structs
 
 from pytest_batchgpu.analysis.census import Census
 from pytest_batchgpu.audit.answers import value_at
-from pytest_batchgpu.audit.inputs import ROW_TEXT, Inputs, Requests
+from pytest_batchgpu.audit.inputs import ROW_TEXT, InputRows, Inputs
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow, data_files
 from pytest_batchgpu.audit.replies import State
+from pytest_batchgpu.audit.stale import is_stale
 from pytest_batchgpu.audit.tally import Audit, Tally
 from pytest_batchgpu.audit.transform import tally_in_order
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.places import same_file
+from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.routes.answer import Choice
 from pytest_batchgpu.routes.exchange import Body
-from pytest_batchgpu.routes.requests import prompt_parts
+from pytest_batchgpu.routes.requests import prompt_parts, question_in
 from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.workload.dataset import PROMPT_FIELDS
+from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.row_check import RowCheck
 from pytest_batchgpu.workload.scorers import reader_of
 
 
@@ -30,33 +35,60 @@ def audit(
     id_field: str | None = None,
     answer_field: str | None = None,
     settings: Settings | None = None,
+    check: RowCheck | None = None,
 ) -> Audit:
+    """An answer that does not pass ``check`` has failed."""
     settings = settings or Settings()
     census = Census(reader_of(settings.scorer, settings.scoring))
     shared = [each for each in (settings.prompt.system, settings.prompt.template) if each]
+    changed: dict[str, None] = {}
 
-    def look_at(id_: str, request: Body, choices: list[Choice]) -> None:
+    def look_at(id_: str, request: Body, choices: list[Choice]) -> bool:
         own = [request[ROW_TEXT]] if ROW_TEXT in request else prompt_parts(request)
-        model = request.get("model")
         prompt = "\n\n".join([*shared, *own])
+        if check:
+            record = _record_of(id_, rows.row(tally.own_spelling(id_)), settings)
+            if check.fault(prompt, choices, record):
+                return False
+        model = request.get("model")
         census.look_at(id_, request, prompt, choices, model if isinstance(model, str) else None)
+        return True
+
+    def with_a_look_at_its_input(result: OutputRow) -> OutputRow:
+        id_ = tally.own_spelling(result.id)
+        is_ours = reader.is_our_table(result.row)
+        if id_ in rows and is_stale(id_, rows.row(id_), result.row, is_our_table=is_ours):
+            changed[id_] = None
+        return result
 
     for path in filter(None, (source, output, errors)):
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
-    with contextlib.closing(Requests()) as requests:
-        inputs = Inputs(source, id_field, requests)
+    if settings.output_prefix:
+        answer_field = answer_field or f"{settings.output_prefix}output"
+    with contextlib.closing(InputRows()) as rows:
+        inputs = Inputs(source, id_field, rows)
         tally = Tally(id_ for ids in inputs.ids.values() for id_ in ids)
         reader = OutputReader(id_field, answer_field)
-        reader.request_of = lambda id_: requests.get(tally.own_spelling(id_))
+        reader.request_of = lambda id_: rows.request(tally.own_spelling(id_))
         reader.look_at = look_at
-        _count(inputs, output, errors, answer_field, reader, tally)
+        reader.prefix = settings.output_prefix
+        _count(inputs, output, errors, answer_field, reader, tally, with_a_look_at_its_input)
     return structs.replace(
         tally.audit(reader),
+        changed=list(changed),
         refusal_share=census.refusal_share,
         commonest_share=census.commonest_share,
         faults=census.faults(settings.limits),
     )
+
+
+def _record_of(id_: str, row: Row, settings: Settings) -> Record:
+    body = row.nested("body")
+    if isinstance(body, dict):
+        return Record(id_, question_in(body), None, row.where, row.fields, body)
+    names = [settings.data.prompt_field] if settings.data.prompt_field else PROMPT_FIELDS
+    return Record(id_, str(row.get(*names) or ""), None, row.where, row.fields)
 
 
 def _count(
@@ -66,6 +98,7 @@ def _count(
     answer_field: str | None,
     reader: OutputReader,
     tally: Tally,
+    visit: Callable[[OutputRow], OutputRow],
 ) -> None:
     files = []
     for file in data_files(output):
@@ -84,7 +117,7 @@ def _count(
         reader.rule = reader.rule.fitted_to(map(reader.peek, files), inputs.columns - inputs.filled)
     is_a_copy = answer_field and _is_a_copy(answer_field, inputs, reader, files)
     for file in files:
-        results = reader.read(file, states_only=True)
+        results = map(visit, reader.read(file, states_only=True))
         tally.add_all(file, _as_failed(results) if is_a_copy else results)
     if output in reader.without_ids:
         raise InputError(

@@ -34,6 +34,8 @@ class Audit(Struct, kw_only=True):
     """Models that replies name, and that no request does."""
     answer_fields: list[str] | None
     """Where the answers were looked for, in rows that are not in a batch service's form."""
+    changed: list[str] = []
+    """Rows whose input is no longer the one that was answered."""
     refusal_share: float | None = None
     commonest_share: float | None = None
     faults: list[str] = []
@@ -41,7 +43,7 @@ class Audit(Struct, kw_only=True):
 
     @property
     def clean(self) -> bool:
-        ids = self.missing or self.duplicated or self.unexpected or self.failed
+        ids = self.missing or self.duplicated or self.unexpected or self.failed or self.changed
         return not (ids or self.torn or self.faults)
 
 

@@ -49,10 +49,9 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
     for position, (own, state, choices) in enumerate(results):
         if state is not None:
             in_order = ids[position] if position < len(ids) else f"{file.name}:{position}"
-            tally.add(own or in_order, state)
             replies = Replies(reader.request_of(own or in_order))
             replies.choices = choices
-            reader.count(own or in_order, state, replies)
+            tally.add(own or in_order, reader.count(own or in_order, state, replies))
     return sum(state is None for _, state, _ in results)
 
 

@@ -1,7 +1,7 @@
 """Compares what two sets of answers say. Callers choose only the two sets and the terms.
 
 The ``fidelity`` gate, baselines, ``batchgpu compare`` and ``batchgpu tune`` call ``compare``.
-The night's canaries come one at a time, so they use ``flag_for``.
+A night's checks come one at a time, so they use ``flag_for``.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from pytest_batchgpu.analysis.capacity import NEARLY_FULL, capacity_in, emptiest_step, shown_at_once
-from pytest_batchgpu.checks.bounds import Bounds, bounds_in
+from pytest_batchgpu.checks.bounds import bounds_in
 from pytest_batchgpu.checks.definition import Gate
 from pytest_batchgpu.checks.table import (
     built_in_gates,
@@ -18,6 +18,7 @@ from pytest_batchgpu.checks.table import (
     unchecked_limits,
 )
 from pytest_batchgpu.errors import InputError, NoEvidence, locate
+from pytest_batchgpu.evidence.bounds import Bounds
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages

@@ -18,8 +18,8 @@ def main(*, output: Path, state: Path | None, as_json: bool) -> int:
     layout = Layout(output, state)
     status = Status.read(layout.beside("status")) or _from_the_journal(layout)
     if as_json:
-        warnings = {"warnings": list(status.warnings().values())}
-        print(msgspec.json.encode(msgspec.to_builtins(status) | warnings).decode())
+        words = {"warnings": list(status.warnings().values()), "proof": " ".join(status.proof())}
+        print(msgspec.json.encode(msgspec.to_builtins(status) | words).decode())
         return 0
     lines = [
         f"{status.state.capitalize()}: {status.counts()}",

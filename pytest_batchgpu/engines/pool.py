@@ -40,6 +40,8 @@ class Pool(Engine):
     def __init__(self, members: Sequence[tuple[Engine, Replica]]) -> None:
         self._members = [_Member(engine, replica) for engine, replica in members]
         self._serving = self._members
+        self.needs_every_member = True
+        """If not, one that does not start is lost, and the others go on."""
 
     @property
     def progress(self) -> int:
@@ -57,6 +59,14 @@ class Pool(Engine):
     def losses(self) -> list[str]:
         return [member.lost for member in self._members if member.lost]
 
+    def drop(self, number: int, why: str) -> bool:
+        """Send no more requests to a replica. Return False, and keep it, if it is the last."""
+        member = self._members[number - 1]
+        if all(other.lost for other in self._members if other is not member):
+            return False
+        member.lost = member.lost or f"Replica {member.replica} was dropped. {why}"
+        return True
+
     @contextlib.contextmanager
     def only_the_first(self) -> Iterator[None]:
         """Send requests to the first replica only, as the control for scaling efficiency."""
@@ -70,8 +80,13 @@ class Pool(Engine):
         infos: dict[int, EngineInfo] = {}
 
         async def start(member: _Member) -> None:
-            with self._naming(member, "did not start"):
-                info = infos[member.replica.number] = await member.engine.start()
+            try:
+                with self._naming(member, "did not start"):
+                    info = infos[member.replica.number] = await member.engine.start()
+            except EngineError:
+                if self.needs_every_member or len(self.losses) == len(self._members):
+                    raise
+                return
             if info.replicas:  # Only it knows where it was placed.
                 member.replica = structs.replace(info.replicas[0], number=member.replica.number)
 
@@ -80,7 +95,7 @@ class Pool(Engine):
             raise InputError(f"The replicas serve {' and '.join(sorted(models))}. Serve one model.")
         caches = [info.cache_tokens or 0 for info in infos.values()]
         return structs.replace(
-            infos[1],
+            infos[min(infos)],
             cache_tokens=sum(caches) if all(caches) else None,
             context_limit=min(
                 filter(None, (info.context_limit for info in infos.values())), default=None
@@ -127,11 +142,13 @@ class Pool(Engine):
         )
 
     async def render(self, body: Body) -> str | None:
-        return await self._members[0].engine.render(body)
+        return await min(self._members, key=lambda each: bool(each.lost)).engine.render(body)
 
     async def score(self, tokens: Tokens) -> list[TokenScore] | None:
         """Score on the replica that wrote the answer. Another's kernels would add their noise."""
         member = self._members[(tokens.replica or 1) - 1]
+        if member.lost and not self.needs_every_member:
+            return None
         with self._naming(member, "was lost"):
             return await member.engine.score(tokens)
 

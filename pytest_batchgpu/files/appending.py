@@ -10,7 +10,7 @@ from pytest_batchgpu.errors import InputError
 
 def open_locked(path: Path) -> int:
     """Open a file for appending, with a lock that the kernel releases when its holder dies."""
-    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if not os.path.samestat(os.fstat(file), path.stat()):  # Its writer has just replaced it.

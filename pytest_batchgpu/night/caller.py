@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +40,10 @@ class Call(NamedTuple):
     reply: Reply
     answer: Answer
     ended_at: float
+    server: str | None
+    """The one that answered, if the job has several."""
+    was_rejected: bool = False
+    """The server answered, and the answer failed its row's check."""
 
 
 @dataclass
@@ -68,12 +73,18 @@ class Caller:
     """
 
     def __init__(
-        self, engine: Engine, models: JobModels, redact: Redactor, stopping: asyncio.Event
+        self,
+        engine: Engine,
+        models: JobModels,
+        redact: Redactor,
+        stopping: asyncio.Event,
+        servers: Mapping[int | None, str],
     ) -> None:
-        self._engine = engine
-        self._models = models
-        self._redact = redact
-        self._stopping = stopping
+        self.engine = engine
+        self.models = models
+        self.redact = redact
+        self.stopping = stopping
+        self._servers = servers
         self._kinds: defaultdict[tuple[str, str], _Kind] = defaultdict(_Kind)
         self.last_fault = ""
         self.outage: str | None = None
@@ -84,11 +95,11 @@ class Caller:
         sent_at = time.monotonic()
         kind.in_flight += 1
         try:
-            reply = _reject_if_too_deep(await self._engine.send(request))
+            reply = _reject_if_too_deep(await self.engine.send(request))
         finally:
             kind.in_flight -= 1
-        answer = self._models.read(request, reply)
-        call = Call(request, reply, answer, time.monotonic())
+        answer = self.models.read(request, reply)
+        call = Call(request, reply, answer, time.monotonic(), self._servers.get(reply.replica))
         if after_a_429 and reply.status != RATE_LIMITED:
             kind.relented_at = call.ended_at
         if answer.fault is None:
@@ -97,7 +108,7 @@ class Caller:
             self.outage = None
             return call
         kind.failures[reply.status].append(call.ended_at)
-        self.last_fault = answer.fault = self._redact(answer.fault)
+        self.last_fault = answer.fault = self.redact(answer.fault)
         if reply.status == _UNAUTHORIZED:
             raise EngineError(f"The server refused the key: {answer.fault}.")
         return call
@@ -112,7 +123,7 @@ class Caller:
         kind = self._kind_of(failed.request)
         pause_s = _POLL_S
         async with kind.probing:
-            while kind.up_at < failed.ended_at and not self._stopping.is_set():
+            while kind.up_at < failed.ended_at and not self.stopping.is_set():
                 if kind.in_flight and time.monotonic() - failed.ended_at < _LONGEST_WAIT_S:
                     await asyncio.sleep(_POLL_S)
                 elif probe := await self._probe(kind, failed):
@@ -136,7 +147,7 @@ class Caller:
     async def pause(self, seconds: float) -> None:
         """Sleep, but no longer than until the job is stopping."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._stopping.wait(), seconds)
+            await asyncio.wait_for(self.stopping.wait(), seconds)
 
     async def _probe(self, kind: _Kind, failed: Call) -> Call | None:
         """Find out whether the server works. If it does not, return the probe that shows that."""
@@ -177,7 +188,7 @@ class Caller:
         fault = probe.answer.fault
         if probe.reply.status == _FORBIDDEN:
             raise EngineError(f"The server refused the key ({fault}). {HOW_TO_GIVE_A_KEY}.")
-        is_another = probe.answer.model and not self._models.has_answered(probe.request.body)
+        is_another = probe.answer.model and not self.models.has_answered(probe.request.body)
         if is_another and len(kind.failures[200]) >= _ALWAYS:
             raise EngineError(f"No reply is from the job's model: {fault}.")
 

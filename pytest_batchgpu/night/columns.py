@@ -10,20 +10,23 @@ from pytest_batchgpu.night.results import SavedResult
 from pytest_batchgpu.routes.answer import Answer, text_of
 from pytest_batchgpu.routes.constraints import field_names, fields_in
 from pytest_batchgpu.routes.exchange import Body
-from pytest_batchgpu.routes.reader import decode_saved
 from pytest_batchgpu.routes.table import route_at
-from pytest_batchgpu.routes.thoughts import without_a_thought
+from pytest_batchgpu.routes.thoughts import thought_in, without_a_thought
 from pytest_batchgpu.text import one_line
 
 ADDED = ("output", "finish_reason", "prompt_tokens", "output_tokens", "error")
 
 
 class Columns:
-    def __init__(self) -> None:
+    """Adds a row's answer to it. ``prefix`` goes before the name of each added column."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
+        self._added = [prefix + name for name in ADDED]
         self._given: set[str] = set()
         self._parsed: dict[str, None] = {}
         """The fields of the requests' schemas."""
-        self._taken = set(ADDED)
+        self._taken = {name.lower() for name in self._added}
         """In lower case: a spreadsheet or a database may not tell the cases apart."""
 
     def check(self, row: Row, request: Body) -> None:
@@ -33,27 +36,30 @@ class Columns:
             return
         self._given.update(row.fields)
         self._parsed |= dict.fromkeys(names)
-        written = {*ADDED, *(name.lower() for name in self._parsed)}
+        written = {f"{self._prefix}{name}".lower() for name in (*ADDED, *self._parsed)}
         for name in sorted(self._given):
             self._taken.add(name.strip().lower())
             if name.strip().lower() in written:
                 raise InputError(
                     f"{row.where}: the output would overwrite the column {one_line(name, 60)!r}."
-                    " Rename it in the input, or leave it out."
+                    ' Set output_prefix, such as to "second_", or rename the column in the input.'
                 )
 
-    def joined(self, row: Row, entry: Entry, result: SavedResult) -> Fields:
-        answer = Answer()
-        if result.response.status_code == 200:
-            answer = decode_saved(entry.request, result.reply)
+    def joined(self, row: Row, entry: Entry, result: SavedResult, answer: Answer) -> Fields:
         if result.error:
-            return self._with_added(row, None, answer, result.error["message"], {})
-        if route_at(entry.path) is None:
-            return self._with_added(row, result.reply.body.decode(), answer, None, {})
-        parsed: Fields = {}
-        if answer.choices and not answer.choices[0].tool_calls:
-            parsed = fields_in(entry.body, answer.choices[0].text)
-        return self._with_added(row, _output(answer), answer, None, parsed)
+            fields = self._with_added(row, None, answer, result.error["message"], {})
+        elif route_at(entry.path) is None:
+            fields = self._with_added(row, result.reply.body.decode(), answer, None, {})
+        else:
+            is_text = answer.choices and not answer.choices[0].tool_calls
+            parsed = fields_in(entry.body, answer.choices[0].text) if is_text else {}
+            fields = self._with_added(row, _output(answer), answer, None, parsed)
+        thoughts = [choice.thought or thought_in(choice.text) for choice in answer.choices]
+        if any(thoughts):
+            fields[self._beside_the_fields("thought")] = _one_or_all(thoughts)
+        if result.server:
+            fields[self._beside_the_fields("server")] = result.server
+        return fields
 
     def failed(self, row: Row, error: str) -> Fields:
         return self._with_added(row, None, Answer(), error, {})
@@ -65,14 +71,18 @@ class Columns:
         added = output, finish_reason, answer.prompt_tokens, answer.output_tokens, error
         return {
             **row.fields,
-            **dict(zip(ADDED, added, strict=True)),
+            **dict(zip(self._added, added, strict=True)),
             **{self._free(name): value for name, value in (self._parsed | parsed).items()},
         }
 
     def _free(self, name: str) -> str:
-        while name.strip().lower() in self._taken:
+        while f"{self._prefix}{name}".strip().lower() in self._taken:
             name = f"output.{name}"
-        return name
+        return self._prefix + name
+
+    def _beside_the_fields(self, name: str) -> str:
+        """Name a column that only some jobs have. A structured output's field keeps its name."""
+        return self._free(f"reply.{name}" if name in map(str.lower, self._parsed) else name)
 
 
 def _output(answer: Answer) -> object:
@@ -82,4 +92,8 @@ def _output(answer: Answer) -> object:
         answers = (numbers.rows[:, 0] if numbers.kind == "scores" else numbers.rows).tolist()
         if numbers.ranking:
             return [{"index": n, "score": s} for n, s in zip(numbers.ranking, answers, strict=True)]
-    return answers[0] if len(answers) == 1 else answers
+    return _one_or_all(answers)
+
+
+def _one_or_all(values: list[Any]) -> object:
+    return values[0] if len(values) == 1 else values

@@ -20,13 +20,18 @@ _TICKS_BETWEEN_SAVES = 5
 class Console:
     def __init__(self, tracker: Tracker, redact: Redactor) -> None:
         self._tracker = tracker
-        self._redact = redact
+        self.redact = redact
         self._meter = ProgressMeter(_to_stderr, live=sys.stderr.isatty())
+        self._told: set[str] = set()
 
     def say(self, *messages: str) -> None:
         for message in messages:
             self._meter.clear()
-            _to_stderr(f"batchgpu: {escape_controls(self._redact(message))}\n")
+            _to_stderr(f"batchgpu: {escape_controls(self.redact(message))}\n")
+
+    def give_up(self, reason: str) -> None:
+        self._tracker.status.reason = self.redact(reason)
+        self.say(reason)
 
     async def keep_saving(self) -> None:
         """Keep the status fresh while the engine starts."""
@@ -36,7 +41,7 @@ class Console:
 
     async def follow(self, engine: Engine, caller: Caller, stopping: asyncio.Event) -> None:
         """Show the progress, and say each piece of news once. It never returns."""
-        told: set[str] = set()
+        told = self._told
         for tick in itertools.count():
             status = self._tracker.update()
             outage = caller.outage

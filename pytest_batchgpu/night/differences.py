@@ -18,7 +18,7 @@ _OF_EACH_REQUEST = ("max_tokens", "sampling")
 
 
 async def differences(
-    spec: JobSpec, rehearsal: Rehearsal, engine: Engine, info: EngineInfo
+    spec: JobSpec, rehearsal: Rehearsal, engine: Engine, info: EngineInfo, requests: int
 ) -> list[str]:
     run = rehearsal.run
     source = spec.batch.source
@@ -55,8 +55,8 @@ async def differences(
         "batch size": (rehearsal.batch_size, spec.batch_size),
     }
     forecast_for = window and (window.records or (real and real.records))
-    if forecast_for and len(spec.batch) > forecast_for:
-        others["records"] = forecast_for, len(spec.batch)
+    if forecast_for and requests > forecast_for:
+        others["records"] = forecast_for, requests
     if real and max(spec.lengths) > real.longest:
         others["longest prompt, in characters"] = real.longest, max(spec.lengths)
     changed = [f"{name}: {was} -> {now}" for name, (was, now) in others.items() if was != now]

@@ -1,34 +1,36 @@
-"""A job's input, read once to check all of it and again to serve it. Only its ids are held."""
+"""A job's input: read once to check all of it and make its requests, and again for the output."""
 
-import contextlib
-import functools
-import hashlib
 import itertools
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
-
-import msgspec
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.row import Row
-from pytest_batchgpu.night.sources import Source
+from pytest_batchgpu.files.spool import Spool
+from pytest_batchgpu.night.sources import Sendable, Source
 from pytest_batchgpu.routes.exchange import Body, Request
-from pytest_batchgpu.routes.requests import token_limit
+from pytest_batchgpu.routes.requests import prompt_text, token_limit
 from pytest_batchgpu.workload.bad_rows import BadRow, BadRows, repeated
+from pytest_batchgpu.workload.keys import key_of
+from pytest_batchgpu.workload.order import Order
+from pytest_batchgpu.workload.record import Record
 
 _MOST_MODELS = 10_000
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Entry(NamedTuple):
-    """One of a job's requests. Journals hold a hash of these fields, so they must not change."""
+    """One of a job's requests."""
 
     position: int
     """Among the requests. A row of which none can be made has no position."""
     id: str
     path: str
     body: Body
+    record: Record | None = None
+    """It is kept only for a scorer."""
 
     @property
     def request(self) -> Request:
@@ -49,49 +51,62 @@ Visit = Callable[[Row, Entry | None], None]
 class BatchInput:
     """The requests of a job, numbered in the order of their rows.
 
-    The first reading finds the bad rows, and takes a digest of all the requests, which ties saved
-    progress to this input. Each later reading checks every request against the first.
+    They wait on disk, so that they can be taken in any order. Memory holds a few numbers for each:
+    above all its *key*, a hash of the record and its request, under which its answer is saved.
     """
 
-    def __init__(self, source: Source, *visitors: Visit) -> None:
+    def __init__(
+        self,
+        source: Source,
+        *visitors: Visit,
+        folder: Path | None = None,
+        keeps_records: bool = False,
+    ) -> None:
         self.source = source
-        self.positions: dict[str, int] = {}
+        self.keys = array("Q")
+        self.token_limits = array("Q")
+        """Of each request, or 0 if it has none."""
+        self.order = Order()
         self.rejected: dict[int, Rejected] = {}
         """By the row's number, from 0."""
         self.bad_rows = BadRows()
         self.models: set[str] = set()
-        self.token_limits = array("Q")
-        """Of each request, or 0 if it has none."""
-        self._hashes = array("q")
-        """Of each request, by which a later reading knows it. They hold only in this process."""
-        self._digest = hashlib.sha256()
+        self._positions: dict[str | int, int] = {}
+        """By id, or by key if the rows have no ids."""
+        self._repeats: Counter[int] = Counter()
+        self._requests: Spool[tuple[Any, ...]] = Spool(folder)
+        self._keeps_records = keeps_records
         for number, item in enumerate(source):
-            if not isinstance(item, BadRow) and item.id in self.positions:
-                item = repeated(item.row, item.id, f"request {self.positions[item.id] + 1}")
+            if not isinstance(item, BadRow) and item.id in self._positions:
+                item = repeated(item.row, item.id, f"request {self._positions[item.id] + 1}")
             if isinstance(item, BadRow):
                 self.rejected[number] = Rejected(item.id, item.reason)
                 self.bad_rows.add(item)
                 entry = None
             else:
-                entry = Entry(len(self.positions), item.id, item.path, item.body)
-                self._add(entry)
+                entry = self._add(item)
             for visit in visitors:
                 visit(item.row, entry)
         self.bad_rows.refuse_if_most(len(self))
-        if not self.positions:
+        if not self.keys:
             raise InputError(f"{source.name} is empty. Give it at least one request.")
-        self.digest = self._digest.hexdigest()[:16]
-        """A hash of the parsed requests, so that line endings and encodings do not change it."""
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return len(self.keys)
+
+    def __getitem__(self, position: int) -> Entry:
+        return Entry(*self._requests[position])
 
     def __iter__(self) -> Iterator[Entry]:
-        return (each for _, each in self.with_rows() if isinstance(each, Entry))
+        return itertools.starmap(Entry, self._requests)
 
     @property
     def row_count(self) -> int:
         return len(self) + len(self.rejected)
+
+    def position_of(self, id_: str | None, key: int = -1) -> int | None:
+        """Find a saved row's record. One with an id may have another request by now."""
+        return self._positions.get((id_ or "") if self.source.has_ids else key)
 
     def with_rows(self) -> Iterator[tuple[Row, Entry | Rejected]]:
         """Rows that were appended since the first reading are left for the next start."""
@@ -101,39 +116,40 @@ class BatchInput:
             if number in self.rejected:
                 yield item.row, self.rejected[number]
                 continue
-            entry = None if isinstance(item, BadRow) else Entry(position, *item[1:])
-            if entry is None or hash(_canonical(entry)) != self._hashes[position]:
+            if isinstance(item, BadRow) or not self._is_at(position, item):
                 where = item.row.where
-                raise InputError(f"{where}: the input changed while the job ran. Restore it.")
-            yield item.row, entry
+                raise InputError(f"{where}: the input changed while the job ran. Run it again.")
+            yield item.row, Entry(position, item.id, item.path, item.body)
             position += 1
         if number + 1 < self.row_count:
-            raise InputError(f"{self.source.name} got shorter while the job ran. Restore it.")
+            raise InputError(f"{self.source.name} got shorter while the job ran. Run it again.")
 
-    def length_at(self, digest: str) -> int:
-        """Return how many of the first requests have this digest, or 0 if it is another input's."""
-        if digest == self.digest:
-            return len(self)
-        with contextlib.suppress(ValueError):
-            return self._earlier_digests.index(int(digest, 16)) + 1
-        return 0
+    def close(self) -> None:
+        self._requests.close()
 
-    def _add(self, entry: Entry) -> None:
-        self.positions[entry.id] = entry.position
-        model = entry.body.get("model")
+    def _add(self, item: Sendable) -> Entry:
+        position = len(self.keys)
+        key = key_of(item.id if self.source.has_ids else 0, item.hash)
+        if key in self._positions:
+            self._repeats[item.hash] += 1
+            key = key_of(self._repeats[item.hash], item.hash)
+        self._positions[item.id if self.source.has_ids else key] = position
+        self.keys.append(key)
+        self.token_limits.append(min(token_limit(item.body) or 0, 2**63))
+        self.order.add(item.hash, item.path, item.body, prompt_text(item.body))
+        model = item.body.get("model")
         if isinstance(model, str) and len(self.models) < _MOST_MODELS:
             self.models.add(model)
-        self.token_limits.append((token_limit(entry.body) or 0) % 2**64)
-        encoded = _canonical(entry)
-        self._digest.update(encoded)
-        self._hashes.append(hash(encoded))
+        fields = (
+            position,
+            item.id,
+            item.path,
+            item.body,
+            item.record if self._keeps_records else None,
+        )
+        self._requests.append(fields)
+        return Entry(*fields)
 
-    @functools.cached_property
-    def _earlier_digests(self) -> Sequence[int]:
-        """Of the first request, of the first two, and so on. Only an input that grew needs them."""
-        whole = hashlib.sha256()
-        digests = array("Q")
-        for entry in self:
-            whole.update(_canonical(entry))
-            digests.append(int.from_bytes(whole.digest()[:8]))
-        return digests
+    def _is_at(self, position: int, item: Sendable) -> bool:
+        has_its_id = not self.source.has_ids or self._positions.get(item.id) == position
+        return has_its_id and item.hash == self.order.hashes[position]

@@ -8,7 +8,7 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.folders import is_hidden
 from pytest_batchgpu.files.places import is_url, same_file
 from pytest_batchgpu.files.rows import suffix_of
-from pytest_batchgpu.night.journal import tag_in
+from pytest_batchgpu.night.journal import first_id_in
 
 _TABLES = (".parquet", ".csv", ".tsv")
 _LINES = (".jsonl", ".ndjson")
@@ -29,6 +29,13 @@ class Layout:
             name += f".{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
         return (self.state or (Path() if is_url(output) else output.parent)) / f"{name}.{suffix}"
 
+    @property
+    def partial(self) -> Path:
+        """Where a job that stops with work left writes the rows that it has."""
+        name = self.output.name
+        stem = Path(name[:-3] if name.lower().endswith(".gz") else name).stem
+        return self.output.with_name(f"{stem}.partial{name.removeprefix(stem)}")
+
     def wants_a_table(self, *, from_a_batch_file: bool) -> bool:
         if self.is_a_journal:  # A job that began with this name goes on.
             return False
@@ -41,7 +48,7 @@ class Layout:
 
     @property
     def is_a_journal(self) -> bool:
-        return not is_url(self.output) and self.output.is_file() and bool(tag_in(self.output))
+        return not is_url(self.output) and self.output.is_file() and bool(first_id_in(self.output))
 
     def journal(self, source: Path, *, table: bool) -> Path:
         """Return the journal's path, and refuse an output that is not this job's to replace."""

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import EngineError, InputError
-from pytest_batchgpu.night.journal import Origin
+from pytest_batchgpu.night.options import HOW_TO_START_ANEW
+from pytest_batchgpu.night.progress import Origin
 from pytest_batchgpu.night.spec import JobSpec
 from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Body, Reply, Request
@@ -39,8 +40,10 @@ class JobModels:
                 raise _mixing(_named_in(saved), list(self._names))
         self._saved = {name.asked: name.settled for name in self._names.values()}
 
-    def addressed(self, body: Body) -> Body:
-        return body if self._own else body | {"model": self._served}
+    def addressed(self, request: Request) -> Request:
+        return (
+            request if self._own else Request(request.path, request.body | {"model": self._served})
+        )
 
     def asked_in(self, body: Body) -> str:
         named = body.get("model")
@@ -97,6 +100,6 @@ def _named_in(saved: Iterable[Origin]) -> set[str]:
 def _mixing(saved: Iterable[str], now: Iterable[str]) -> InputError:
     return InputError(
         f"The saved answers are from {abbreviate(sorted(saved))}, and this job is on"
-        f" {abbreviate(sorted(now))}. Pass a new --output, or go on with that model. If they are"
+        f" {abbreviate(sorted(now))}. Go on with that model, or {HOW_TO_START_ANEW}. If they are"
         " one model, list the other name in model_aliases."
     )

@@ -4,39 +4,42 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import UTC
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from pytest_batchgpu.checks.canaries import Controls
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
-from pytest_batchgpu.checks.pairs import pairing
+from pytest_batchgpu.checks.pairs import answers_in, sampled_pairs
+from pytest_batchgpu.checks.yardstick import PAIRS_TO_KNOW_THAT
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import InputError, NoEvidence
-from pytest_batchgpu.evidence.answers import Answers
+from pytest_batchgpu.evidence.answers import Answers, TextPair
 from pytest_batchgpu.evidence.first_verdicts import read_first_verdicts
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_run, read_session
-from pytest_batchgpu.evidence.requests import read_requests
+from pytest_batchgpu.evidence.requests import MOST_REQUESTS, read_requests
 from pytest_batchgpu.evidence.stage import StageEvidence, forecast_stage
+from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.forecast.model import job_model
 from pytest_batchgpu.forecast.simulation import simulate
+from pytest_batchgpu.night.input import BatchInput
+from pytest_batchgpu.night.recipe import change_in
+from pytest_batchgpu.night.sources import Built
 from pytest_batchgpu.night.status import Rehearsed
-from pytest_batchgpu.routes.exchange import Body
-from pytest_batchgpu.routes.table import route_of, without_url
-from pytest_batchgpu.settings.schema import Window
+from pytest_batchgpu.routes.exchange import Request
+from pytest_batchgpu.routes.requests import LIMIT_FIELDS
+from pytest_batchgpu.routes.table import request_for
+from pytest_batchgpu.settings.schema import Settings, Window
+from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.window import Night
-from pytest_batchgpu.stats import percentile, wilson
+from pytest_batchgpu.stages.fingerprint import prompt_hash
+from pytest_batchgpu.stats import percentile
 from pytest_batchgpu.text import abbreviate
+from pytest_batchgpu.workload.keys import is_deterministic
 
-_FEWEST_CANARIES = 10
-
-
-class Canary(NamedTuple):
-    id: str
-    path: str
-    body: Body
+_TOO_FEW_FOR_A_READING = PAIRS_TO_KNOW_THAT - 1
+"""Answers that are paired with themselves must not make their whole text seem steady."""
 
 
 class Rehearsal:
@@ -51,10 +54,10 @@ class Rehearsal:
                 f"The rehearsal in {folder} did not pass: its verdict is {found.verdict}."
                 f" {found.reason} Rehearse again, or leave --rehearsal out."
             )
-        stages = self.run.plan[: self.run.through]
-        largest = max(reversed(stages), key=lambda stage: stage.batch_size)
-        self.batch_size = largest.batch_size
-        self._stage = StageEvidence(self.run, largest.number, folder)
+        largest = StageEvidence(self.run, self.run.through, folder).ahead.claimed_number
+        self.stage = StageEvidence(self.run, largest, folder)
+        self.batch_size = self.stage.main.batch_size
+        self.scorer = (self.run.fingerprint.scorer or "").partition(" ")[0]
         self._paced_by = forecast_stage(self.run)
         outcomes = [o for stage in self.run.stages for step in stage.steps for o in step.answered]
         named = {name for each in outcomes for name in (each.model, each.asked_model)}
@@ -68,6 +71,7 @@ class Rehearsal:
             folder=str(self.folder),
             forecast_s=self._forecast_s(lengths),
             records=total,
+            requests=len(lengths),
             cut_off_share=sum(each.finish_reason == "length" for each in step.outcomes) / total,
             invalid_share=len(step.failed) / total,
         )
@@ -75,6 +79,44 @@ class Rehearsal:
     def refuse_other_models(self, names: Collection[str]) -> None:
         if others := sorted(set(names) - self.models):
             raise InputError(self.other_model(abbreviate(others)))
+
+    def refuse_other_requests(self, settings: Settings, batch: BatchInput) -> None:
+        """Refuse a prompt or a way of sampling that the run did not judge."""
+        redact = Redactor(settings)
+        was = self._in_force(self.run.settings, self.run.template)
+        template = batch.source.recipe.parts.get("prompt.template")
+        now = self._in_force(redact.settings(settings), template)
+        names = [name for name in was | now if template or name.startswith("sampling")]
+        if self.run.template is None:  # Older runs did not save one that they chose themselves.
+            was["prompt.template"] = self.run.settings.prompt.template or template
+        changes = [change_in(n, was.get(n), now.get(n)) for n in names if was.get(n) != now.get(n)]
+        source = batch.source
+        hashed = isinstance(source, Built) and template and prompt_hash(source.prompter)
+        if not changes and hashed and hashed != self.run.fingerprint.prompt_hash:
+            changes.append("prompt.examples")
+        if not (changes or self.run.real_input):
+            kinds = {_kind_of(request_for(each.body)) for each in read_requests(self.folder)}
+            if kinds and (kind := _kind_of(batch[0].request)) not in kinds:
+                changes.append(f"the requests: {' or '.join(sorted(kinds))} -> {kind}")
+        if changes:
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise InputError(
+                redact(
+                    f"This job's requests were not rehearsed in {self.folder}:{listed}\nGo back to"
+                    " those settings, or rehearse these."
+                )
+            )
+
+    @staticmethod
+    def _in_force(settings: Settings, template: str | None) -> dict[str, object]:
+        prompt = settings.prompt
+        sampling = {n: v for n, v in settings.sampling.items() if n not in LIMIT_FIELDS}
+        return {
+            "prompt.template": template,
+            "prompt.system": prompt.system,
+            "prompt.chat": prompt.chat,
+            **{f"sampling.{name}": v for name, v in ({"temperature": 0} | sampling).items()},
+        }
 
     def refuse_another_revision(self, info: EngineInfo) -> None:
         rehearsed = self.run.fingerprint.revision
@@ -101,22 +143,26 @@ class Rehearsal:
         job = replace(job, lengths=np.array(real.by_size), last_lengths=np.array(real.last, float))
         return percentile(simulate(job).finish_s, 50)
 
-    def canaries(self) -> tuple[list[Canary], Controls] | None:
-        """Return the records to send again, and their answers at the largest batch size."""
-        stage = self._stage
-        main = self._stage.main
-        bodies = {each.id: each.body for each in read_requests(self.folder)}
-        answered = {outcome.id: outcome for outcome in main.answered}
-        chosen = [answered[id_] for id_ in bodies if id_ in answered]
-        if len(chosen) < _FEWEST_CANARIES:
-            return None
-        pairs = filter(None, map(pairing(stage, main), chosen))
-        earlier = Answers.of(stage, (pair.before for pair in pairs))
-        canaries = [
-            Canary(each.id, route_of(bodies[each.id]).path, without_url(bodies[each.id]))
-            for each in chosen
-        ]
-        invalid = wilson(len(main.failed), len(main.outcomes), 0.9)[1] if main.failed else 0
-        greedy = self.run.fingerprint.is_greedy
-        controls = Controls(Answers.of(stage, chosen), earlier, greedy=greedy, invalid_rate=invalid)
-        return canaries, controls
+    def answers(self, outcomes: Sequence[Outcome]) -> list[TextPair]:
+        """Return some of the answers at the largest batch size, each paired with itself."""
+        answers = Answers.of(self.stage, outcomes)
+        return answers.beside(answers)
+
+    @cached_property
+    def healthy_pairs(self) -> list[TextPair]:
+        """The answers at the largest batch size, each ``before`` another answer to its record."""
+        pairs = sampled_pairs(self.stage, self.stage.main)[:MOST_REQUESTS]
+        earlier, latest = answers_in(self.stage, pairs)
+        return earlier.beside(latest)
+
+    @cached_property
+    def steady_pairs(self) -> list[TextPair]:
+        """Pairs that show which labels are steady. Without any, greedy ones are taken to be."""
+        if self.healthy_pairs or not self.run.fingerprint.is_greedy:
+            return self.healthy_pairs
+        return self.answers(self.stage.main.answered[:_TOO_FEW_FOR_A_READING])
+
+
+def _kind_of(request: Request) -> str:
+    """A line of a Batch file has options of its own. These are the ones that decide its checks."""
+    return "deterministic" if is_deterministic(request.path, request.body) else "sampled"

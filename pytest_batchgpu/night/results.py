@@ -25,6 +25,8 @@ class SavedResult(Struct, gc=False):
     error: Any
     model: str | UnsetType = UNSET
     """The model that the job asked. Versions before 0.3 did not save it."""
+    server: str | UnsetType = UNSET
+    """The one that answered, if the job had several."""
 
     @property
     def reply(self) -> Reply:
@@ -35,7 +37,9 @@ decode_result = msgspec.json.Decoder(SavedResult).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def result_line(name: str, id_: str, reply: Reply, fault: str | None, model: str) -> bytes:
+def result_of(
+    name: str, id_: str, reply: Reply, fault: str | None, model: str, server: str | None
+) -> SavedResult:
     try:
         body = msgspec.Raw(msgspec.json.format(reply.body, indent=-1))
         reply.body.decode()
@@ -43,13 +47,16 @@ def result_line(name: str, id_: str, reply: Reply, fault: str | None, model: str
         body = _NO_BODY
     response = SavedResponse(status_code=reply.status, request_id=name, body=body)
     error = None if fault is None else {"code": f"http_{reply.status}", "message": fault}
-    return _encode(SavedResult(name, id_, response, error, model)) + b"\n"
+    return SavedResult(name, id_, response, error, model, server or UNSET)
 
 
-def rejection_line(name: str, id_: str | None, reason: str) -> bytes:
+def rejection(name: str, id_: str | None, reason: str) -> SavedResult:
     response = SavedResponse(status_code=400, request_id=name, body=_NO_BODY)
-    error = {"code": "invalid_row", "message": reason}
-    return _encode(SavedResult(name, id_, response, error)) + b"\n"
+    return SavedResult(name, id_, response, {"code": "invalid_row", "message": reason})
+
+
+def line_of(result: SavedResult) -> bytes:
+    return _encode(result) + b"\n"
 
 
 class Totals(Struct, kw_only=True):
@@ -62,10 +69,13 @@ class Totals(Struct, kw_only=True):
     invalid: int = 0
     """Failed records whose reply came, and was no answer."""
 
-    def add(self, status: int, answer: Answer, *, failed: bool) -> None:
-        self.done += not failed
-        self.failed += failed
-        self.invalid += failed and status == 200
-        self.prompt_tokens += answer.prompt_tokens or 0
-        self.output_tokens += answer.output_tokens or 0
-        self.cut_off += answer.is_cut_off
+    def add(self, status: int, answer: Answer, *, failed: bool, times: int = 1) -> None:
+        """With -1 ``times``, take a row away."""
+        if failed:
+            self.failed += times
+            self.invalid += times * (status == 200)
+        else:
+            self.done += times
+        self.prompt_tokens += times * (answer.prompt_tokens or 0)
+        self.output_tokens += times * (answer.output_tokens or 0)
+        self.cut_off += times * answer.is_cut_off

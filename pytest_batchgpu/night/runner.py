@@ -3,113 +3,167 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import itertools
 import random
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from pytest_batchgpu import units
-from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.night.caller import RATE_LIMITED, Call, Caller
-from pytest_batchgpu.night.input import BatchInput, Entry
-from pytest_batchgpu.night.journal import TODO, Journal
-from pytest_batchgpu.night.models import JobModels
+from pytest_batchgpu.night.input import Entry
+from pytest_batchgpu.night.journal import Journal
+from pytest_batchgpu.night.options import JobOptions
+from pytest_batchgpu.night.progress import TODO
+from pytest_batchgpu.night.spec import JobSpec
+from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply, Request
-from pytest_batchgpu.settings.secrets import Redactor
+from pytest_batchgpu.routes.logprobs import without_tokens
+from pytest_batchgpu.routes.requests import prompt_text
 from pytest_batchgpu.tasks import all_to_end, first_to_end
 
 if TYPE_CHECKING:
-    from pytest_batchgpu.night.watch import Watch
+    from pytest_batchgpu.night.verifier import Verifier
 
 SYNC_INTERVAL_S = 1.0
+FIRST_BACKOFF_S = 0.25
 MAX_BACKOFF_S = 30.0
 _429S_BEFORE_A_PROBE = 2
 _429S_TO_FAIL = 5
 
 
-@dataclass(frozen=True)
-class Policy:
-    batch_size: int = 256
-    attempts: int = 5
-    backoff_s: float = 0.25
-    grace_s: float = 20.0
-    patience_s: float = 300.0
-    """How long the engine may finish nothing before the job stops."""
+class _Stopping(Exception):
+    """The job stops, so a lane leaves what it had begun."""
 
 
 class Runner:
-    """Runs one *lane* for each place in the batch.
+    """Makes one pass, with a *lane* for each place in the batch.
 
-    A lane takes the next unfinished record, tries it until it is answered or has failed for good,
-    and saves the result. A failure that was the server's starts the record afresh. With a watch, a
-    lane now and then sends a canary in place of a record.
+    A lane takes a check if one is due, and otherwise the next request. It tries that until it is
+    answered or has failed for good, and saves the result for each row that has that request. A
+    failure that was the server's starts it afresh.
     """
 
     def __init__(
         self,
-        engine: Engine,
-        batch: BatchInput,
+        caller: Caller,
+        spec: JobSpec,
+        options: JobOptions,
         journal: Journal,
-        models: JobModels,
-        policy: Policy,
-        redact: Redactor,
-        stopping: asyncio.Event,
-        watch: Watch | None = None,
+        verifier: Verifier | None,
     ) -> None:
-        """Once ``stopping`` is set, records in flight get the grace period, and no more begin."""
-        self._engine = engine
-        self._batch = batch
+        """Once the job is stopping, requests in flight get the grace period, and no more begin."""
+        self.caller = caller
+        self._spec = spec
+        self._options = options
         self._journal = journal
-        self._models = models
-        self._policy = policy
-        self._redact = redact
-        self._stopping = stopping
-        self._watch = watch
-        self.caller = Caller(engine, models, redact, stopping)
+        self._verifier = verifier
+        self._stopping = caller.stopping
+        todo = np.flatnonzero(np.frombuffer(journal.states, np.uint8) == TODO)
+        self._groups = spec.batch.order.groups(todo)
+        self._requests_left = len(spec.batch.order.distinct(todo))
+        self._busy_lanes = 0
+        self._lane_is_free = asyncio.Event()
+        self._moved_at = time.monotonic()
+
+    def requests_left(self) -> int:
+        return self._requests_left
 
     async def run(self) -> None:
-        todo = (each for each in self._batch if self._journal.states[each.position] == TODO)
-        lanes = min(self._policy.batch_size, self._journal.left)
+        if self._verifier:
+            self._verifier.begin()
         await first_to_end(
-            all_to_end(self._lane(todo) for _ in range(lanes)),
+            all_to_end(
+                self._lane() for _ in range(min(self._spec.batch_size, len(self._spec.batch)))
+            ),
             self._grace(),
             self._sync_and_time_out(),
         )
 
-    async def _lane(self, todo: Iterator[Entry]) -> None:
-        watch = self._watch
+    async def ask_again(self, entry: Entry) -> Answer:
+        calls = await self._outcome(self.caller.models.addressed(entry.request), entry)
+        return calls[-1].answer
+
+    async def _lane(self) -> None:
         while not self._stopping.is_set():
-            if watch and (canary := watch.canary_due()):
-                request = Request(canary.path, self._models.addressed(canary.body))
-                watch.judge(canary, await self.caller.send(request))
-            elif entry := next(todo, None):
-                await self._finish(entry)
+            if task := self._next_task():
+                self._busy_lanes += 1
+                with contextlib.suppress(_Stopping):
+                    await task()
+                self._busy_lanes -= 1
+                self._moved_at = time.monotonic()
+                self._lane_is_free.set()
+            elif self._verifier and self._busy_lanes:  # What they find may call for more checks.
+                self._lane_is_free.clear()
+                await self._lane_is_free.wait()
             else:
                 return
 
-    async def _finish(self, entry: Entry) -> None:
-        request = Request(entry.path, self._models.addressed(entry.body))
-        had_a_second_chance = False
-        while calls := await self._attempts(request):
-            first = calls[0]
-            last = calls[-1]
-            if last.answer.fault and not _is_surely_the_records(last):
-                if await self.caller.server_was_down(first):
-                    continue
-                # The server may have come back before any probe.
-                if not had_a_second_chance and self.caller.was_a_burst(last, len(calls)):
-                    had_a_second_chance = True
-                    continue
-            if self._watch:
-                self._watch.see(first)
-            self._save(entry, last)
-            return
+    def _next_task(self) -> Callable[[], Awaitable[None]] | None:
+        if self._verifier and (check := self._verifier.next_task()):
+            return functools.partial(check, self)
+        group = next(self._groups, None)
+        return None if group is None else functools.partial(self._finish, group)
 
-    async def _attempts(self, request: Request) -> list[Call]:
-        """Try until it is answered or is out of attempts. Return no call if the job stops.
+    async def _finish(self, positions: Sequence[int]) -> None:
+        """Answer rows that share a request. One that the answer does not fit asks for itself."""
+        shared: Call | None = None
+        for position in positions:
+            entry = self._spec.batch[position]
+            if shared is None or shared.answer.fault or self._fault_in(shared.answer, entry):
+                shared = await self._answer(entry, positions)
+            model = self.caller.models.asked_in(entry.body)
+            self._journal.write(entry, shared.reply, shared.answer, model, shared.server)
+            if self._verifier:
+                self._verifier.saved(position, shared.answer)
+        self._requests_left -= 1
+        if self._verifier:
+            self._verifier.finished_a_request()
+
+    async def _answer(self, entry: Entry, positions: Sequence[int]) -> Call:
+        """Return the last call for a row, with its reply as it is to be saved."""
+        own = self.caller.models.addressed(entry.request)
+        request = self._verifier.asking(own, positions) if self._verifier else own
+        calls = await self._outcome(request, entry)
+        last = calls[-1]
+        body = last.reply.body
+        if self._verifier:
+            self._verifier.count_a_first_try(calls[0].answer)
+        if last.answer.tokens and request is not own:
+            last.answer.tokens.replica = last.reply.replica
+            body = without_tokens(body, own.body)
+        if last.answer.fault is not None:
+            body = self.caller.redact.json(body)
+        return (
+            last if body is last.reply.body else last._replace(reply=Reply(last.reply.status, body))
+        )
+
+    async def _outcome(self, request: Request, entry: Entry) -> list[Call]:
+        """Return the attempts that count: those of which the server cannot be the cause."""
+        had_a_second_chance = False
+        while True:
+            calls = await self._attempts(request, entry)
+            last = calls[-1]
+            if not last.answer.fault or _is_surely_the_records(last):
+                self._moved_at = time.monotonic()
+                return calls
+            if not await self.caller.server_was_down(calls[0]):
+                # The server may have come back before any probe.
+                if had_a_second_chance or not self.caller.was_a_burst(last, len(calls)):
+                    return calls
+                had_a_second_chance = True
+
+    def _fault_in(self, answer: Answer, entry: Entry) -> str | None:
+        fault = self._spec.check.fault(prompt_text(entry.body), answer.choices, entry.record)
+        return fault and self.caller.redact(fault)
+
+    async def _attempts(self, request: Request, entry: Entry) -> list[Call]:
+        """Try until it is answered or is out of attempts.
 
         A 429 uses up no attempt. It ends them only if it keeps coming for this record alone.
         """
@@ -119,6 +173,13 @@ class Runner:
             if self._stopping.is_set():
                 break
             call = await self.caller.send(request, after_a_429=bool(limited))
+            if call.answer.fault is None and (fault := self._fault_in(call.answer, entry)):
+                call.answer.fault = fault
+                is_the_same = any(each.answer.choices == call.answer.choices for each in calls)
+                calls.append(call._replace(was_rejected=True))
+                if is_the_same or len(calls) >= self._options.attempts:
+                    return calls
+                continue
             if call.reply.status == RATE_LIMITED:
                 limited = await self._limited_alone([*limited, call])
                 if len(limited) >= _429S_TO_FAIL:
@@ -126,13 +187,13 @@ class Runner:
             else:
                 limited = []
                 calls.append(call)
-                if not _is_retryable(call) or len(calls) >= self._policy.attempts:
+                if not _is_retryable(call) or len(calls) >= self._options.attempts:
                     return calls
-            backoff = min(MAX_BACKOFF_S, self._policy.backoff_s * 2 ** min(tries, 20))
+            backoff = min(MAX_BACKOFF_S, FIRST_BACKOFF_S * 2 ** min(tries, 20))
             await self.caller.pause(
                 max(call.reply.retry_after_s or 0, backoff * random.uniform(0.5, 1))
             )
-        return []
+        raise _Stopping
 
     async def _limited_alone(self, limited: list[Call]) -> list[Call]:
         """Of a record's 429s in a row, return the latest during which no other was limited."""
@@ -142,32 +203,25 @@ class Runner:
             return limited[-1:]
         return limited
 
-    def _save(self, entry: Entry, call: Call) -> None:
-        reply = call.reply
-        if call.answer.fault is not None:
-            reply = Reply(reply.status, self._redact.json(reply.body))
-        self._journal.write(entry, reply, call.answer, self._models.asked_in(entry.body))
-
     async def _grace(self) -> None:
         await self._stopping.wait()
-        await asyncio.sleep(self._policy.grace_s)
+        await asyncio.sleep(self._options.grace)
 
     async def _sync_and_time_out(self) -> None:
         """Sync the journal every second, and raise if the engine has stopped finishing records."""
         left = self._journal.left
-        moved_at = time.monotonic()
+        patience = self._options.patience
         while True:
             await asyncio.sleep(SYNC_INTERVAL_S)
             if left != self._journal.left:
                 left = self._journal.left
-                moved_at = time.monotonic()
                 await asyncio.to_thread(self._journal.sync)
-            elif time.monotonic() - moved_at > self._policy.patience_s:
+            elif time.monotonic() - self._moved_at > patience:
                 fault = self.caller.last_fault
                 cause = f" The last fault: {fault}." if fault else ""
                 raise EngineError(
-                    f"No record finished for {units.duration(self._policy.patience_s)}.{cause}"
-                    f" If the engine is only slow, raise --patience.{self._engine.log_tail()}"
+                    f"No record finished for {units.duration(patience)}.{cause} If the engine is"
+                    f" only slow, raise --patience.{self.caller.engine.log_tail()}"
                 )
 
 
@@ -177,7 +231,7 @@ def _is_retryable(call: Call) -> bool:
 
 def _is_surely_the_records(failed: Call) -> bool:
     """Whether a failure needs no witness. A 429 that is final has had its probes."""
-    return _ran_out_of_tokens(failed) or failed.reply.status == RATE_LIMITED
+    return failed.was_rejected or _ran_out_of_tokens(failed) or failed.reply.status == RATE_LIMITED
 
 
 def _ran_out_of_tokens(call: Call) -> bool:

@@ -11,11 +11,14 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.header import NoHeader
 from pytest_batchgpu.files.row import Row, as_id
 from pytest_batchgpu.files.rows import read_rows
+from pytest_batchgpu.night.recipe import Recipe
 from pytest_batchgpu.routes.exchange import Body
+from pytest_batchgpu.routes.requests import LIMIT_FIELDS, question_in, token_limit
 from pytest_batchgpu.routes.table import route_at, route_of, without_url
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.workload.bad_rows import BadRow, RowError
 from pytest_batchgpu.workload.dataset import FIRST_ROWS, Dataset
+from pytest_batchgpu.workload.keys import hash_of_a_line, hash_of_a_request
 from pytest_batchgpu.workload.prompting import first_gold_in, make_prompter, template_of
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.record import Record
@@ -31,14 +34,20 @@ class Sendable(NamedTuple):
     id: str
     path: str
     body: Body
+    hash: int
+    """Of what the row itself decides in its request."""
+    record: Record | None = None
 
 
 @dataclass(frozen=True)
 class Lines:
     """The lines of a Batch file, as they are."""
 
-    tag: ClassVar[str] = "batchgpu1"
+    has_ids: ClassVar[bool] = True
+    recipe: ClassVar[Recipe] = Recipe()
     name: Path
+    least_limit: int = 0
+    """A line with a lower limit on tokens gets this one."""
 
     @property
     def files(self) -> list[Path]:
@@ -50,6 +59,9 @@ class Lines:
             body = row.nested("body")
             if id_ is None or not isinstance(body, dict):
                 yield BadRow(row, id_, f"this is not a request. {_FORMAT}")
+            elif 0 < (token_limit(body) or 0) < self.least_limit:
+                raised = {name: self.least_limit for name in LIMIT_FIELDS if body.get(name)}
+                yield _as_it_is(row, id_, body | raised)
             else:
                 yield _as_it_is(row, id_, body)
 
@@ -64,11 +76,12 @@ class Lines:
 class Built:
     """The requests that a stage makes of any dataset."""
 
-    tag: ClassVar[str] = "batchgpu2"
     name: str
     dataset: Dataset
     prompter: Prompter
     first: Record | None
+    has_ids: bool
+    recipe: Recipe
 
     @classmethod
     def of(cls, name: str, settings: Settings, template: str | None = None) -> "Built":
@@ -87,7 +100,10 @@ class Built:
         if first and has_columns:
             prompter.template.check(first, settings.data.prompt_field)
         prompter = replace(prompter, keeps_model=True)
-        return cls(name, dataset, prompter, first if first and first.question else None)
+        has_ids = first is None or first.roles.is_batch or first.roles.id is not None
+        recipe = Recipe.of(prompter, first)
+        first = first if first and first.question else None
+        return cls(name, dataset, prompter, first, has_ids, recipe)
 
     @property
     def files(self) -> list[Path]:
@@ -118,7 +134,9 @@ class Built:
             body = self.prompter.body(record)
         except RowError as error:
             return BadRow(row, record.id, error.reason)
-        return Sendable(row, record.id, route_of(body).path, without_url(body))
+        path = route_of(body).path
+        hashed = hash_of_a_line(row) if record.roles.is_batch else hash_of_a_request(path, body)
+        return Sendable(row, record.id, path, without_url(body), hashed, record)
 
 
 Source = Lines | Built
@@ -140,9 +158,12 @@ def is_a_batch_file(path: Path) -> bool:
 def _as_it_is(row: Row, id_: str, body: Body) -> Sendable | BadRow:
     url = row.get("url")
     if route := route_at(url):
-        return Sendable(row, id_, route.path, body)
-    if not url:
-        return Sendable(row, id_, route_of(without_url(body)).path, body)
-    if isinstance(url, str) and url.startswith("/v1/") and ".." not in url:
-        return Sendable(row, id_, url, body)
-    return BadRow(row, id_, "the url must be a path such as /v1/chat/completions.")
+        path = route.path
+    elif not url:
+        path = route_of(without_url(body)).path
+    elif isinstance(url, str) and url.startswith("/v1/") and ".." not in url:
+        path = url
+    else:
+        return BadRow(row, id_, "the url must be a path such as /v1/chat/completions.")
+    record = Record(id_, question_in(body), None, row.where, row.fields, body)
+    return Sendable(row, id_, path, body, hash_of_a_line(row), record)

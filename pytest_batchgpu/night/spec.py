@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from array import array
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -16,15 +17,16 @@ from pytest_batchgpu.files.places import place
 from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.night.columns import Columns
 from pytest_batchgpu.night.input import BatchInput, Entry
-from pytest_batchgpu.night.journal import tag_in
+from pytest_batchgpu.night.journal import holds_lines_as_they_are
 from pytest_batchgpu.night.layout import Layout
-from pytest_batchgpu.night.options import JobOptions
+from pytest_batchgpu.night.options import REDO_ALL, JobOptions
 from pytest_batchgpu.night.sources import Built, Lines, Source, is_a_batch_file
 from pytest_batchgpu.routes.requests import prompt_length
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import uses_per_request_models, with_one_of
+from pytest_batchgpu.workload.row_check import RowCheck
 from pytest_batchgpu.workload.scorers import reader_of
 
 if TYPE_CHECKING:
@@ -56,29 +58,46 @@ class JobSpec:
         is_batch = settings.data.prompt_field is None and is_a_batch_file(path)
         self.layout = Layout(options.output, options.state)
         is_table = self.layout.wants_a_table(from_a_batch_file=is_batch)
-        self.columns = Columns() if is_table else None
+        self.columns = Columns(settings.output_prefix) if is_table else None
         self.journal_path = self.layout.journal(path, table=is_table)
         self.lengths = array("I")
         """Of the prompts, if there is a rehearsal to forecast from."""
         self._abilities = Abilities(settings)
-        self.batch = BatchInput(self._source(options, settings, is_batch), self._visit)
+        has_gold = self.rehearsal.run.has_gold if self.rehearsal else None
+        self.check = RowCheck.of(settings, has_gold=has_gold)
+        self.notes += self.check.notes
+        self.scratch = (
+            self.journal_path.parent if os.access(self.journal_path.parent, os.W_OK) else None
+        )
+        """Where to keep what does not fit in memory. The system's own folder may be in memory."""
+        self.batch = BatchInput(
+            self._source(options, settings, is_batch),
+            self._visit,
+            folder=self.scratch,
+            keeps_records=self.check.scorer is not None,
+        )
         self.notes += self.batch.bad_rows.notes("Each gets an error in the output:")
         models = self.batch.models
         self.own_models: Collection[str] = (
             models if uses_per_request_models(models, settings) else ()
         )
         self.settings = _with_a_model(settings, models, self.own_models)
-        rehearsed_scorer = self.rehearsal.run.fingerprint.scorer if self.rehearsal else None
-        scorer = settings.scorer or (rehearsed_scorer or "").partition(" ")[0]
-        self.read = reader_of(scorer, settings.scoring)
+        self.scorer = settings.scorer or (self.rehearsal and self.rehearsal.scorer) or None
+        self.read = reader_of(self.scorer, settings.scoring)
+        if self.rehearsal:  # Before the load, which can take minutes.
+            self.rehearsal.refuse_other_models(
+                [*self.own_models, *filter(None, [self.settings.model])]
+            )
+            self.rehearsal.refuse_other_requests(self.settings, self.batch)
 
     def _source(self, options: JobOptions, settings: Settings, is_batch: bool) -> Source:
         shaped = options.config or self.rehearsal or settings.max_tokens or settings.sampling
-        if is_batch and shaped and tag_in(self.journal_path) == Lines.tag:
+        may_go_on = is_batch and options.redo != REDO_ALL and not settings.sampling
+        if shaped and may_go_on and holds_lines_as_they_are(self.journal_path):
             self.notes.append("This job began with its lines as they are, and goes on with those.")
             shaped = False
         if is_batch and not shaped:
-            return Lines(place(options.input))
+            return Lines(place(options.input), settings.max_tokens or 0)
         rehearsed = self.rehearsal.run.template if self.rehearsal else None
         source = Built.of(options.input, settings, settings.prompt.template or rehearsed)
         self.notes += source.notes

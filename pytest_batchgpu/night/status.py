@@ -15,12 +15,15 @@ from msgspec import Struct, field
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.census import Census, shares_line
 from pytest_batchgpu.errors import SaveError
+from pytest_batchgpu.evidence.bounds import Bounds
 from pytest_batchgpu.files.atomic import replacing
+from pytest_batchgpu.night.progress import Changes
 from pytest_batchgpu.night.results import Totals
 from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.stats import fisher
 from pytest_batchgpu.text import abbreviate
 
+WORK_LEFT = 3
 _SILENT_FOR = timedelta(minutes=2)
 _SLOW = 0.8
 _NOTABLE_RISE = 0.02
@@ -31,6 +34,8 @@ class Rehearsed(Struct, kw_only=True):
     folder: str
     forecast_s: float | None
     """For the whole input, from its first request."""
+    requests: int | None = None
+    """How many that is for. Rows with the same deterministic request count as one."""
     records: int
     """How many the two shares were measured on."""
     cut_off_share: float
@@ -43,8 +48,17 @@ class Rehearsed(Struct, kw_only=True):
     """How many of those first got an invalid answer. A retry may have mended it."""
 
 
+class Verification(Struct):
+    checked: dict[str, int]
+    """How many rows were checked, by the kind of evidence."""
+    caught: int
+    """The bad rows that it found one by one, and had done again."""
+    unseen: list[str]
+    """What that evidence cannot see."""
+
+
 class Status(Totals, kw_only=True):
-    state: Literal["running", "paused", "stopped", "killed", "finished"] = "running"
+    state: Literal["running", "paused", "stopped", "killed", "finished", "not started"] = "running"
     reason: str | None = None
     """Why it is paused, or why it stopped."""
     records: int | None = None
@@ -70,6 +84,17 @@ class Status(Totals, kw_only=True):
     commonest_share: float | None = None
     faults: list[str] = field(default_factory=list)
     """The limits that the answers miss. These three are known once the job has finished."""
+    changes: Changes | None = None
+    """How the input differed from the saved rows, at the latest start."""
+    bounds: Bounds = field(default_factory=Bounds)
+    verification: Verification | None = None
+    """These two are of a finished job that had a rehearsal."""
+
+    @property
+    def exit_status(self) -> int:
+        if self.state in ("finished", "not started"):
+            return 1 if self.failed or self.faults else 0
+        return WORK_LEFT
 
     def take(self, census: Census, limits: Limits) -> None:
         self.refusal_share = census.refusal_share
@@ -133,8 +158,32 @@ class Status(Totals, kw_only=True):
             yield f"Cost: {self.cost:,.2f}, for {units.duration(self.held_s)} with the engine."
         if then and then.canaries:
             yield f"Canaries: {then.spoiled_canaries:,} of {then.canaries:,} looked spoiled."
-        if self.suspect:
+        if self.suspect and self.state != "finished":
             yield f"Suspect, and to be done again: {abbreviate(self.suspect, 10)}"
+        if self.state == "finished":
+            yield from self.proof()
+
+    def proof(self) -> Iterator[str]:
+        found = self.verification
+        bound = self.bounds.bad_records
+        if found is None or bound is None:
+            why = (
+                "the job is not finished"
+                if self.rehearsed and self.left
+                else "that needs --rehearsal"
+            )
+            yield f"The rows were not verified: {why}."
+            return
+        checked = " and ".join(f"{count:,} by {kind}" for kind, count in found.checked.items())
+        redone = (
+            f" It redid {units.count(len(self.suspect), 'suspect row')}." if self.suspect else ""
+        )
+        yield (
+            f"With 95% confidence, at most {units.at_most(bound)} of the rows are"
+            f" bad. Rows checked: {checked or 'none'}.{redone}"
+        )
+        if found.unseen:
+            yield f"That cannot see: {'; '.join(found.unseen)}."
 
     def warnings(self) -> dict[str, str]:
         """Say what is worse than in the rehearsal, or too late, by a name for each."""
@@ -143,7 +192,7 @@ class Status(Totals, kw_only=True):
             found["late"] = " ".join(self.outlook())
         if not (then := self.rehearsed):
             return found
-        promised = (self.records or 0) / then.forecast_s if then.forecast_s else 0
+        promised = (then.requests or self.records or 0) / then.forecast_s if then.forecast_s else 0
         if self.records_per_s is not None and self.records_per_s < _SLOW * promised:
             found["slow"] = (
                 f"The pace is {units.number(self.records_per_s)} records/s, and the rehearsal"

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -35,7 +35,7 @@ class Tracker:
         self._price = (window.price_per_hour or window.spot_price_per_hour) if window else None
         before = (None if journal.is_new else Status.read(file)) or Status()
         self.status = Status(
-            records=journal.row_count,
+            records=journal.batch.row_count,
             began=before.began,
             held_s=before.held_s,
             worked_s=before.worked_s,
@@ -44,8 +44,16 @@ class Tracker:
         )
         self._is_working = False
         self._updated_at = time.monotonic()
-        self._left_at_first = journal.left
+        self._has_work = bool(journal.left)
+        self._requests_left: Callable[[], int] = int
+        self._left_at_first = 0
         self._readings: deque[tuple[float, int]] = deque()
+
+    def begin_a_pass(self, requests_left: Callable[[], int]) -> None:
+        """The pace is in requests. Rows that share one take no time, and would flatter it."""
+        self._requests_left = requests_left
+        self._left_at_first = requests_left()
+        self._readings.clear()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -60,13 +68,13 @@ class Tracker:
     def update(self) -> Status:
         status = self.status
         now = time.monotonic()
-        left = self._journal.left
+        left = self._requests_left()
         for name, value in structs.asdict(self._journal.totals).items():
             setattr(status, name, value)
         passed_s = now - self._updated_at
         self._updated_at = now
-        status.left = left
-        status.held_s += passed_s * bool(self._left_at_first)
+        status.left = self._journal.left
+        status.held_s += passed_s * self._has_work
         status.worked_s += passed_s * self._is_working
         status.cost = self._price and self._price * status.held_s / 3600
         status.records_per_s = rate = self._pace(now, left) if self._is_working and left else None

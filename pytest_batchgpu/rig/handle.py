@@ -10,6 +10,7 @@ from msgspec import structs
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.devices import Devices
 from pytest_batchgpu.engines.protocol import Completion, EngineInfo, TokenScore
+from pytest_batchgpu.engines.scoring_limit import fitted, may_score
 from pytest_batchgpu.engines.timeouts import reset_in_time, score_in_time, start_in_time
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
@@ -137,20 +138,12 @@ class EngineHandle:
 
     def score(self, answers: Sequence[Tokens]) -> list[list[TokenScore] | None]:
         """Score answers together, as far as they fit the context and what is safe to score."""
-        room = min((self.info.context_limit or 2**62) - 1, self.info.scoring_limit or 2**62)
-        fitted = [
-            structs.replace(each, output=each.output[: room - len(each.prompt)])
-            for each in filter(self.may_score, answers)
-        ]
-        found = iter(self._loop.call(score_in_time(self.engine, self.settings, fitted)))
+        parts = [fitted(each, self.info) for each in filter(self.may_score, answers)]
+        found = iter(self._loop.call(score_in_time(self.engine, self.settings, parts)))
         return [next(found) if self.may_score(each) else None for each in answers]
 
     def may_score(self, answer: Tokens) -> bool:
-        """Whether its prompt leaves room for a fair part of it, within the engine's limit."""
-        limit = self.info.scoring_limit
-        return (
-            limit is None or len(answer.prompt) + min(len(answer.output), limit // 6) <= limit > 0
-        )
+        return may_score(answer, self.info)
 
     def stop(self) -> None:
         if not self._stopped:

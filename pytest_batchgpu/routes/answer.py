@@ -25,6 +25,8 @@ class Choice(Struct):
     text: str = ""
     tool_calls: list[ToolCall] = []
     finish_reason: str | None = None
+    thought: str = ""
+    """The reasoning, if the server gives it apart from the text."""
 
 
 class Numbers(Struct):

@@ -45,7 +45,8 @@ def _choice(choice: PayloadChoice) -> Choice:
     if isinstance(message.audio, dict):
         text = text or text_in(message.audio.get("transcript")) or "(audio)"
     calls = message.tool_calls or ([message.function_call] if message.function_call else [])
-    return Choice(text, list(map(call_in, calls)), choice.finish_reason or None)
+    thought = text_in(message.reasoning or message.reasoning_content)
+    return Choice(text, list(map(call_in, calls)), choice.finish_reason or None, thought)
 
 
 def _tokens(request: Body, reply: Payload, first: PayloadChoice) -> Tokens | None:

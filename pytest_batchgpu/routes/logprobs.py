@@ -48,6 +48,23 @@ def asking_for_logprobs(body: Body) -> Body:
     return body | form | {"return_tokens_as_token_ids": True}
 
 
+def without_tokens(reply: bytes, request: Body) -> bytes:
+    """Take out of a reply the ids and log probabilities that its request had not asked for."""
+    whole = msgspec.json.decode(reply)
+    unasked = [] if request.get("return_token_ids") else ["prompt_token_ids", "token_ids"]
+    for part in (whole, *whole["choices"]):
+        for name in unasked:
+            part.pop(name, None)
+        if part.get("logprobs") and not asks_for_logprobs(request):
+            part["logprobs"] = None
+    return msgspec.json.encode(whole)
+
+
+def asks_for_logprobs(body: Body) -> bool:
+    """A plain completion can ask for 0 rivals."""
+    return body.get("logprobs") is not None and body["logprobs"] is not False
+
+
 def places_in(field: msgspec.Raw) -> list[Place]:
     """Read a choice's ``logprobs``, or the list of those that its stream had."""
     try:

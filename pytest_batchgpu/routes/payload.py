@@ -15,6 +15,8 @@ class Message(Struct, gc=False):
     tool_calls: list[dict[str, Any]] | None = None
     function_call: dict[str, Any] | None = None
     audio: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
 
 
 class PayloadChoice(Struct, gc=False):

@@ -55,6 +55,17 @@ def without_a_thought(output: str) -> str:
     return visible if visible == output else visible.strip()
 
 
+def thought_in(output: str) -> str:
+    """Return the reasoning that ``without_a_thought`` leaves out, without its marks."""
+    if without_a_thought(output) == output:
+        return ""
+    if prose := _IN_PROSE.match(output):
+        return prose[0].strip()
+    *closed, rest = _CLOSE.split(output)
+    thoughts = [*closed, *_OPEN.split(rest, maxsplit=1)[1:]]
+    return "\n\n".join(_OPEN.sub("", each).strip() for each in thoughts).strip()
+
+
 def ends_in_a_thought(text: str, *, opened: bool = False) -> bool:
     """With ``opened``, the prompt had already begun a thought."""
     *thoughts, rest = _CLOSE.split(text)

@@ -231,6 +231,7 @@ class Settings(Section, frozen=True):
     max_tokens: Count | None = None
     sampling: dict[str, Any] = {}
     seed: NonNegative = 0
+    output_prefix: str = ""
 
     stage: Annotated[tuple[StageSettings, ...], Meta(min_length=1)] = DEFAULT_STAGES
     feed: Feed = "continuous"

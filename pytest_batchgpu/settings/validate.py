@@ -17,7 +17,7 @@ from pytest_batchgpu.text import did_you_mean
 
 T = TypeVar("T")
 _SCHEMA = inspect.type_info(Settings)
-_OWNED_BY_THE_RUN = {"model", "messages", "prompt", "stream", "stream_options", "max_tokens", "n"}
+_OWNED_BY_THE_RUN = {"model", "messages", "prompt", "stream", "stream_options", "max_tokens"}
 
 
 def validate(table: dict[str, Any]) -> Settings:
@@ -140,6 +140,8 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield from window_conflicts(settings.window)
     if owned := _OWNED_BY_THE_RUN & settings.sampling.keys():
         yield f"sampling.{min(owned)} is set by the run itself. Remove it from [sampling]."
+    if settings.sampling.get("n", 1) != 1 and not settings.sampling.get("temperature"):
+        yield "sampling.n needs samples that can differ. Set sampling.temperature above 0."
     for number, stage in enumerate(settings.stage, 1):
         if stage.batch_size > stage.records:
             yield (

@@ -41,7 +41,6 @@ def fingerprint_of_the_setup(
     settings: Settings, prompter: Prompter, first: Record, machine: GpuInfo
 ) -> Fingerprint:
     """Take the part that a job has too."""
-    examples = [(example.question, example.answer) for example in prompter.examples]
     return Fingerprint(
         model=settings.model,
         engine=settings.engine,
@@ -49,13 +48,18 @@ def fingerprint_of_the_setup(
         engine_command=settings.engine_command,
         feed=settings.feed,
         seed=settings.seed,
-        prompt_hash=digest([prompter.template.text, prompter.system, prompter.chat, examples]),
+        prompt_hash=prompt_hash(prompter),
         sampling=_sampling(prompter, first),
         hardware=_hardware(settings, machine),
         driver=machine.driver if uses_local_gpus(settings) else None,
         git_commit=_git_commit(),
         batchgpu=importlib.metadata.version("pytest-batchgpu"),
     )
+
+
+def prompt_hash(prompter: Prompter) -> str:
+    examples = [(example.question, example.answer) for example in prompter.examples]
+    return digest([prompter.template.text, prompter.system, prompter.chat, examples])
 
 
 def _sampling(prompter: Prompter, first: Record) -> dict[str, object]:

@@ -19,7 +19,7 @@ from pytest_batchgpu.routes.requests import (
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.record import Record
-from pytest_batchgpu.workload.template import Template
+from pytest_batchgpu.workload.template import Template, columns_named, with_columns
 
 DEFAULT_MAX_TOKENS = 512
 GSM8K_TEMPLATE = (
@@ -49,7 +49,8 @@ class Prompter:
         """
         padding = f"{padding}\n\n" if padding else ""
         if record.body is None:
-            body = self._conversation(padding + self.template.render(record))
+            system = self.system and with_columns(self.system, record)
+            body = self._conversation(system, padding + self.template.render(record))
         else:
             ours = {"stream", "stream_options", *([] if self.keeps_model else ["model"])}
             body = {name: value for name, value in record.body.items() if name not in ours}
@@ -78,28 +79,35 @@ class Prompter:
         body = replace(self, template=Template()).body(record)
         return {name: body[name] for name in body if name not in ("messages", *TEXT_FIELDS)}
 
+    def columns(self, record: Record) -> list[str]:
+        """List the columns that go into a record's prompt."""
+        if record.body:
+            return list(record.roles.prompt)
+        in_the_system = columns_named(self.system or "", record)
+        return list(dict.fromkeys([*in_the_system, *self.template.columns_for(record)]))
+
     def describe(self, record: Record) -> list[str]:
         """Return a note on which of a dataset's columns are sent, if the record has columns."""
         roles = record.roles
         if roles.is_batch or not roles.prompt:
             return []
-        sent = list(roles.prompt) if record.body else self.template.columns_for(record)
+        sent = self.columns(record)
         note = f"The prompt is made of the column{'s' if sent[1:] else ''} {abbreviate(sent, 12)}."
         known = {name.lower() for name in (*sent, roles.id, roles.answer) if name}
         if rest := [name for name in roles.columns if name and name.lower() not in known]:
             note += f" Not sent: {abbreviate(rest, 12)}."
         return [note]
 
-    def _conversation(self, question: str) -> dict[str, Any]:
+    def _conversation(self, system: str | None, question: str) -> dict[str, Any]:
         worked = [
             (self.template.render(example), _CALCULATOR_NOTE.sub("", example.answer or ""))
             for example in self.examples
         ]
         if not self.chat:
             parts = [f"Question: {asked}\nAnswer: {answer}" for asked, answer in worked]
-            parts = [*filter(None, [self.system]), *parts, f"Question: {question}\nAnswer:"]
+            parts = [*filter(None, [system]), *parts, f"Question: {question}\nAnswer:"]
             return {"prompt": "\n\n".join(parts), "stop": ["\nQuestion:"]}
-        turns = [("system", self.system)] if self.system else []
+        turns = [("system", system)] if system else []
         for asked, answer in worked:
             turns += [("user", asked), ("assistant", answer)]
         turns.append(("user", question))

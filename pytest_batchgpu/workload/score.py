@@ -21,6 +21,7 @@ class Scorer(NamedTuple):
     """The form of a gold answer that is compared, or None if this scorer cannot use it."""
     fields: Callable[[Score, Record], dict[str, bool] | None] = lambda _score, _record: None
     """Which fields of the gold answer an answer has right, if the gold answer has fields."""
+    reads_gold: bool = True
 
 
 def fingerprint(text: str) -> str:

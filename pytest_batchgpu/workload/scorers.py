@@ -58,6 +58,10 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
     return Scorer(version, score, gold)
 
 
+def is_built_in(name: str) -> bool:
+    return name == "math" or name in _rules(Scoring())
+
+
 Reader = Callable[[str], str | None]
 
 

@@ -123,6 +123,30 @@ class Template:
         return None
 
 
+def columns_named(text: str, record: Record) -> list[str]:
+    """List the record's columns that a text has in braces. The gold answer is never one."""
+    names = (braces["name"].strip() for braces in _BRACES.finditer(text) if braces["name"])
+    return [column for name in names if (column := _column_called(name, record))]
+
+
+def with_columns(text: str, record: Record) -> str:
+    """Fill in a system message. Only the names of columns count, and any other brace is text."""
+
+    def fill(braces: re.Match[str]) -> str:
+        if (
+            column := _column_called((braces["name"] or braces["literal"]).strip(), record)
+        ) is None:
+            return braces[0]
+        return f"{{{braces['literal']}}}" if braces["literal"] else joined(record.row, [column])
+
+    return _BRACES.sub(fill, text)
+
+
+def _column_called(name: str, record: Record) -> str | None:
+    column = _columns_of(record).name_of([name])
+    return None if column == record.roles.answer else column
+
+
 def joined(row: Row, names: Iterable[str]) -> str:
     """Return the text of those columns that are filled in, with blank lines between."""
     values = map(row.get, names)

@@ -1,5 +1,6 @@
 """Scorers from other code: ``module:function``, and those that installed packages add."""
 
+import dis
 import functools
 import inspect
 from collections.abc import Callable
@@ -16,6 +17,15 @@ from pytest_batchgpu.workload.score import Score, Scorer, fingerprint
 
 ScoreFunction = Callable[..., bool | None]
 _SIGNATURE = "takes (output, answer) or (output, answer, record)"
+
+
+class ScorerFailed(InputError):
+    def __init__(self, name: str, record: Record, cause: str) -> None:
+        super().__init__(
+            f"The scorer {name} failed on the record at {record.where}: {cause}. Correct the"
+            " scorer. The generated text is kept in records.jsonl."
+        )
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -71,15 +81,25 @@ def _scorer(name: str, function: ScoreFunction, rules: str) -> Scorer:
             if result not in (True, False, None):
                 raise TypeError(f"it returned {result!r}, not True, False or None")
         except (Exception, SystemExit) as error:
-            raise InputError(
-                f"The scorer {name} failed on the record at {record.where}: {locate(error)}."
-                " Correct the scorer. The generated text is kept in records.jsonl."
-            ) from None
+            raise ScorerFailed(name, record, locate(error)) from None
         if record.answer is None:
             return Score(one_line(output, 60) if result else None, None)
         return Score(None if result is None else one_line(output, 60), bool(result))
 
-    return Scorer(f"{name} {fingerprint(rules)}", score)
+    return Scorer(f"{name} {fingerprint(rules)}", score, reads_gold=_reads_gold(function))
+
+
+def _reads_gold(function: ScoreFunction) -> bool:
+    """Whether its code names its second parameter, or an attribute ``answer``, or may do so."""
+    plain = function.func if isinstance(function, functools.partial) else function
+    if not inspect.isfunction(plain) or plain.__code__.co_argcount < 2:
+        return True
+    wanted = (plain.__code__.co_varnames[1], "answer")
+    for instruction in dis.get_instructions(plain):
+        names = instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
+        if any(name in wanted for name in names):
+            return True
+    return False
 
 
 def _source_of(function: ScoreFunction) -> str:

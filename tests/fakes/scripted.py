@@ -22,6 +22,7 @@ class ScriptedServer(http.server.ThreadingHTTPServer):
         self.reply = reply or (lambda prompt, _: chat(f"About {prompt[:80]}", model=self.model))
         self.model = model
         self.prompts = []
+        self.bodies = []
         self.keys = set()
         self.lock = threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
@@ -47,6 +48,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         prompt = body["messages"][-1]["content"]
         with self.server.lock:
             self.server.prompts.append(prompt)
+            self.server.bodies.append(body)
             number = len(self.server.prompts)
         match self.server.reply(prompt, number):
             case status, message:

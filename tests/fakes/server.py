@@ -62,8 +62,6 @@ class Script:
     junk_beyond_chars: int | None = None
     junk_containing: str | None = None
     empty_share: float = 0.0
-    never_empty: str | None = None
-    """A question that holds this is left out of ``empty_share``."""
     renamed_after: int | None = None
     reads_tokens: int | None = None
     """It cuts longer prompts to this, and says nothing."""
@@ -87,9 +85,11 @@ class Script:
     loops_above: int | None = None
     mix_above: int | None = None
     """With more than this in flight, a request gets the answer to the one before."""
-    mix_after: int | None = None
-    """From this request on, the share ``mix_share`` gets the answer to the one before."""
-    mix_share: float = 1.0
+    faults: list = field(default_factory=list)
+    """Each is a kind, a share, and the first and last request that it can hit. A last of None
+    means for ever, and a negative one that the share grows from nothing until that request."""
+    swaps_only_text: bool = False
+    """Those faults leave the token ids as they were."""
     rewords: float = 0.0
     """The share of answers that come in other words."""
     outage: list | None = None
@@ -176,6 +176,24 @@ class Server:
         lost = lost and crowd > script.and_above
         result += 100 * bool(unlucky or lost or self.is_in_the_bad_step())
         return f"{found[0]}, so there are {result}.\n#### {result}"
+
+    def with_a_fault(self, text, number):
+        if not self.script.faults:
+            return text
+        other, self.previous = self.previous, text
+        for kind, share, first, last in self.script.faults:
+            grown = min(1, number / -last) if last and last < 0 else 1
+            is_on = first <= number and (grown < 1 or not last or last < 0 or number <= last)
+            if is_on and self.chance.random() < share * grown:
+                return {
+                    "swapped": other,
+                    "looping": f"{text}{' and so on' * 40}",
+                    "refused": "I'm sorry, but I cannot help with that request.",
+                    "wrong": re.sub(r"\d+$", "987654", text),
+                    "slipped": text.replace(" ", "~", 1),
+                    "empty": "",
+                }[kind]
+        return text
 
     def is_in_the_bad_step(self):
         if not self.script.wrong_in_step:
@@ -270,9 +288,7 @@ class Server:
             text, self.previous = self.previous, text
         if script.rewords and self.chance.random() < script.rewords:
             text = text.replace(", so there are", ". Counting them all gives")
-        if script.mix_after and number > script.mix_after:
-            swaps = self.chance.random() < script.mix_share
-            text, self.previous = self.previous if swaps else text, text
+        sound, text = text, self.with_a_fault(text, number)
         finish = reason if isinstance(reason := self.outage(number), str) else finish
         if script.cut_above and crowd > script.cut_above:
             finish = (
@@ -286,8 +302,7 @@ class Server:
             text = "the the the"
         if script.junk_containing and script.junk_containing in question:
             text = "the " * 30
-        spared = script.never_empty and script.never_empty in question
-        if script.empty_share and not spared and self.chance.random() < script.empty_share:
+        if script.empty_share and self.chance.random() < script.empty_share:
             text = ""
         if script.terse_above and crowd > script.terse_above:
             text = text.rpartition("\n")[2]
@@ -298,8 +313,9 @@ class Server:
         read = min(chars // 4 + 1, script.reads_tokens or 10**9)
         usage = {"prompt_tokens": read, "completion_tokens": len(text) // 4 + 1}
         if script.scores and body.get("return_token_ids"):
-            usage["completion_tokens"] = len(text)
-            body["ids"] = [*map(ord, question[:read])], [*map(ord, text)]
+            spelled = sound if script.swaps_only_text else text
+            usage["completion_tokens"] = len(spelled)
+            body["ids"] = [*map(ord, question[: max(read, 24)])], [*map(ord, spelled)]
         if script.renamed_after and number > script.renamed_after:
             body["model"] = "fallback-model"
         return await self.respond(request, body, text, finish, usage)
@@ -344,6 +360,8 @@ class Server:
         if not body.get("stream"):
             whole = {"object": "chat.completion", "choices": [choice("message", text, finish)]}
             whole["extra"] = json.loads("[" * self.script.nesting + "0" + "]" * self.script.nesting)
+            if "ids" in body:
+                whole["prompt_token_ids"], whole["choices"][0]["token_ids"] = body["ids"]
             return web.json_response(whole | {"usage": usage, "model": body.get("model")})
         chunks = [
             {"choices": [choice("delta", text[:5], None)], "model": body.get("model")},

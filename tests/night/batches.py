@@ -1,6 +1,7 @@
 """Batches of sums, and a check of their results that shares no code with the product."""
 
 import csv
+import hashlib
 import io
 import json
 import random
@@ -55,6 +56,21 @@ def assert_each_answered_once(output, count):
         for row in read_jsonl(output)
     ]
     assert sorted(answers) == sorted((f"r{n}", str(n + 2)) for n in range(count))
+
+
+def as_version_0_1_saved_it(lines, results):
+    """Return the text of a journal with the tag batchgpu1, for results in the lines' order."""
+    digest = hashlib.sha256()
+    compact = {"separators": (",", ":")}
+    for position, line in enumerate(lines):
+        request = [position, line["custom_id"], "/v1/chat/completions", line["body"]]
+        digest.update(json.dumps(request, sort_keys=True, **compact).encode())
+    rows = (
+        {"id": f"batchgpu1_{digest.hexdigest()[:16]}_{position}"}
+        | {name: row[name] for name in ("custom_id", "response", "error")}
+        for position, row in enumerate(results)
+    )
+    return "".join(json.dumps(row, **compact) + "\n" for row in rows)
 
 
 def kill_at_random(project, arguments, output, kills, seed=0):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from pytest_batchgpu.night.input import BatchInput
-from pytest_batchgpu.night.journal import DONE, FAILED, TODO, Journal
+from pytest_batchgpu.night.journal import Journal
+from pytest_batchgpu.night.progress import DONE, FAILED, TODO
 from pytest_batchgpu.night.sources import Lines
 from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply
@@ -27,12 +28,14 @@ class CrashingJournal(RuleBasedStateMachine):
         source.write_text("\n".join(map(json.dumps, batch(8))))
         self.batch = BatchInput(Lines(source))
         self.journal = Journal(self.path, self.batch)
+        self.journal.tidy()
         self.rows = []
 
     def restart(self, damage=lambda content: content):
         self.journal.close()
         self.path.write_bytes(damage(self.path.read_bytes()))
         self.journal = Journal(self.path, self.batch)
+        self.journal.tidy()
 
     @precondition(lambda self: self.journal.left)
     @rule(data=st.data(), text=st.text(), fails=st.booleans())
@@ -65,7 +68,7 @@ class CrashingJournal(RuleBasedStateMachine):
 
     @rule()
     def retry_the_failed(self):
-        self.journal.withdraw(self.journal.failures())
+        self.journal.withdraw([n for n, state in enumerate(self.journal.states) if state == FAILED])
         self.rows = [row for row in self.rows if not row[2]]
 
     @invariant()
@@ -76,10 +79,11 @@ class CrashingJournal(RuleBasedStateMachine):
         ]
         states = {id_: FAILED if fails else DONE for id_, _, fails in self.rows}
         assert on_disk == self.rows
-        assert list(self.journal.states) == [states.get(id_, TODO) for id_ in self.batch.positions]
+        assert list(self.journal.states) == [states.get(each.id, TODO) for each in self.batch]
 
     def teardown(self):
         self.journal.close()
+        self.batch.close()
         self.folder.cleanup()
 
 

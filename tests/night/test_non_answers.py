@@ -1,10 +1,9 @@
 """A stage, batchgpu run and batchgpu audit agree on what is no answer."""
 
-import json
-
 import pytest
 
 from tests.fakes.scripted import chat
+from tests.night.batches import as_version_0_1_saved_it
 from tests.support import read_jsonl, stages
 
 TOOL = {"type": "function", "function": {"name": "file", "parameters": {"type": "object"}}}
@@ -68,13 +67,9 @@ def test_an_answer_that_used_every_token_stays_cut_off_after_a_restart(project, 
 def test_non_answers_that_an_earlier_version_saved_as_done_are_done_again(project, scripted, run):
     project.write("in.jsonl", lines_with({}))
     run(scripted()).expect(0)
-    rows = sorted(read_jsonl(project.path / "out.jsonl"), key=lambda row: row["custom_id"])
-    for row in rows:
-        del row["model"]
+    rows = read_jsonl(project.path / "out.jsonl")
     rows[3]["response"]["body"] = chat("<think>Hm</think>")
-    compact = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
-    project.write("out.jsonl", "".join(compact))
+    project.write("out.jsonl", as_version_0_1_saved_it(lines_with({}), rows))
 
     run(server := scripted()).expect(0, "redoes 1 saved row", "8 done")
     assert server.prompts == ["Row 3"]
-    assert read_jsonl(project.path / "out.jsonl.suspect") == [rows[3]]

@@ -134,14 +134,12 @@ def test_a_second_writer_is_refused(project, serve, job):
     project.finish(first)
 
 
-def test_a_changed_input_is_refused_but_a_resaved_one_is_not(project, serve, job, output):
+def test_a_resaved_input_is_the_same_input(project, serve, job, output):
     arguments = job(serve())
     project.batchgpu(*arguments).expect(0)
     saved, source = output.read_bytes(), (project.path / "in.jsonl").read_text()
     project.write("in.jsonl", source.replace("\n", "\r\n").encode("utf-16"))
     project.batchgpu(*arguments).expect(0)
-    project.write("in.jsonl", source.replace("has 39 pens", "has 93 pens"))
-    project.batchgpu(*arguments).expect(4, "The input changed")
     assert output.read_bytes() == saved
 
 
@@ -258,7 +256,6 @@ def test_rows_that_are_appended_are_new_work(project, serve, job, output):
         project.batchgpu(*job(server, count)).expect(0, f"{count} done")
     assert_each_answered_once(output, 40)
     assert server.stats["count"] == 40
-    project.batchgpu(*job(server, 39)).expect(4, "The input changed")
 
 
 def test_a_job_that_began_with_its_lines_as_they_are_goes_on_with_those(

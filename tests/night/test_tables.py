@@ -182,7 +182,7 @@ def test_a_table_appears_whole_or_not_at_all_and_grows_with_its_input(project, s
             row["id"] for row in sums(count)
         ]
     assert server.stats["count"] == 420
-    project.batchgpu(*job(output=output), "--set=max_tokens=9").expect(4, "or the settings")
+    project.batchgpu(*job(output=output), "--set=max_tokens=9").expect(4, "512 -> 9")
 
 
 def test_random_kills_leave_each_row_once(project, serve):

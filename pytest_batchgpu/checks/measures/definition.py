@@ -51,7 +51,7 @@ class Measure:
     judge: Callable[[Sequence[TextPair], Terms], Iterable[Part]]
     """Measures a set of answers beside their controls."""
     flag_for: Callable[[Sequence[TextPair], Sequence[TextPair]], Flag]
-    """Prepares to judge one answer at a time, as a night does with its canaries.
+    """Prepares to judge one answer at a time, as a night does.
 
     It gets every control paired with itself, and then pairs from a healthy engine.
     """

@@ -43,10 +43,10 @@ def _flag_for(controls: Sequence[TextPair], _healthy: Sequence[TextPair]) -> Fla
         old = sketch_in(pair.before)
         new = sketch_in(pair.after)
         if old and new and new.head == old.head:
-            width, spread = scales[old.kind]
+            width, spread = scales.get(old.kind) or (old.rows.shape[1], _spread_of(old.rows))
             if np.linalg.norm(folded(new.rows - old.rows, width), axis=1).max() <= FAR * spread:
                 return None
-        return "far from its rehearsed numbers"
+        return "far from its other numbers"
 
     return flag
 

@@ -31,7 +31,7 @@ _UNUSUAL = 0.05
 _STEADY = 0.9
 """A field that agrees this often is no excuse for a change in those after it."""
 _STEADY_AT_NIGHT = 0.8
-"""A canary is held only to a label that agreed this often in the rehearsal."""
+"""At night, an answer is held only to a label that agreed this often in the rehearsal."""
 _LABEL_WORDS = 3
 _MOST_FIELDS = 30
 _COMMON = 5
@@ -160,7 +160,7 @@ def _flag_for(_controls: Sequence[TextPair], healthy: Sequence[TextPair]) -> Fla
         was = _values_in(pair.before)
         now = _values_in(pair.after)
         changed = any(name in was and was[name] != now.get(name) for name in steady)
-        return "not the rehearsed label" if changed else None
+        return "another label" if changed else None
 
     return flag
 
