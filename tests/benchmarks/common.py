@@ -71,6 +71,31 @@ def cost_of(process):
     )
 
 
+def timed_job(project, command, log, limits=()):
+    """Return a job's seconds from its start, and from when ``log`` says that it has loaded."""
+    log, env = project.path / log, project.env | {"PYTHONUNBUFFERED": "1"}
+    with (project.path / "log").open("w") as file:
+        began, loaded = time.monotonic(), None
+        process = subprocess.Popen(
+            [*project.launcher, *command], cwd=project.path, env=env, stdout=file, stderr=file
+        )
+        while process.poll() is None:
+            time.sleep(0.1)
+            if not loaded and log.exists() and "init engine" in log.read_text():
+                loaded = time.monotonic()
+    ended = time.monotonic()
+    assert process.returncode == 0, (project.path / "log").read_text()
+    project.batchgpu("audit", "--input=in.jsonl", "--output=out", *limits).expect(0)
+    for file in project.path.glob("out*"):
+        file.unlink()
+    return ended - began, ended - loaded
+
+
+def batch_line(id_, body, model):
+    url = "/v1/chat/completions"
+    return {"custom_id": id_, "method": "POST", "url": url, "body": body | {"model": model}}
+
+
 def by_turns(trials):
     """Return each trial's median figures, by its name. They take turns, as the machine drifts."""
     rounds = [[trial() for trial in trials.values()] for _ in range(RUNS)]

@@ -1,69 +1,88 @@
 """Time and memory of ``run`` and ``audit`` on a million records, and a report on 100,000.
 
 ``million KIND...`` runs only some of lines, table, embeddings, wide and report. ``wide`` is
-1,100 Parquet rows of 500 KB.
+1,100 Parquet rows of 500 KB. On the second night, one row in 100 has changed.
 """
 
 import json
 import subprocess
 import sys
+from functools import partial
 
 from tests.benchmarks.common import cost_of, scratch_project, show
-from tests.night.batches import batch
 from tests.support import FAKES, FakeServer, stages
 
 RECORDS = 1_000_000
 WRITE_A_TABLE = f"""
-import pyarrow.parquet
+import sys, pyarrow.parquet
 ids = [f"request-{{n}}" for n in range({RECORDS})]
-questions = [f"Ada has {{n}} pens and buys 2" for n in range({RECORDS})]
+bought = [sys.argv[1], *["2"] * 99]
+questions = [f"Ada has {{n}} pens and buys {{bought[n % 100]}}" for n in range({RECORDS})]
 pyarrow.parquet.write_table(pyarrow.table({{"id": ids, "question": questions}}), "in.parquet")
 """
 """In a process of its own, because a child's peak memory starts at its parent's."""
 WRITE_WIDE_ROWS = """
 import os, sys, pyarrow.parquet
 name, column, page_rows = sys.argv[1:]
-columns = {"id": list(range(1100)), "question": ["Ada has 3 pens and buys 2"] * 1100}
+columns = {"id": list(range(1100)), "question": [f"Ada has {n} pens" for n in range(1100)]}
 columns[column] = [os.urandom(236_000).hex(" ", 8) for _ in range(1100)]
 pyarrow.parquet.write_table(pyarrow.table(columns), name, write_batch_size=int(page_rows))
 """
 
 
-def measure(project, server, source, output):
+def measure(project, server, source, output, write_the_input=None):
     files = [f"--input={source}", f"--output={output}"]
     run = ["run", *files, f"--url={server.url}"]
-    rows = [[f"{source} to {output}", "s", "peak MB"]]
-    for name, arguments in {"run": run, "run, all done": run, "audit": ["audit", *files]}.items():
+    rows = [[f"{source} to {output}", "s", "CPU s", "peak MB"]]
+
+    def add(name, arguments):
         cost = cost_of(project.start("batchgpu", *arguments, stdout=subprocess.DEVNULL))
-        rows.append([name, f"{cost.seconds:.1f}", f"{cost.peak_mb:.0f}"])
+        rows.append([name, f"{cost.seconds:.1f}", f"{cost.cpu_s:.1f}", f"{cost.peak_mb:.0f}"])
+
+    if write_the_input:
+        write_the_input(2)
+        add("the first night", run)
+        write_the_input(3)
+    add("the second night" if write_the_input else "run", run)
+    add("audit", ["audit", *files])
     show(*rows)
 
 
-def write_requests(project, request):
+def write_requests(project, line_for, bought):
     with (project.path / "in.jsonl").open("w") as file:
-        file.writelines(
-            json.dumps(request | {"custom_id": f"request-{n}"}) + "\n" for n in range(RECORDS)
-        )
+        for n in range(RECORDS):
+            line = line_for(f"Ada has {n} pens and buys {2 if n % 100 else bought}")
+            file.write(json.dumps(line | {"custom_id": f"request-{n}"}) + "\n")
 
 
 def lines(project):
-    write_requests(project, *batch(1))
+    def line_for(text):
+        return {"body": {"model": "fake-model", "messages": [{"role": "user", "content": text}]}}
+
+    write = partial(write_requests, project, line_for)
     with FakeServer(delay=0) as server:
-        measure(project, server, "in.jsonl", "out.jsonl")
+        measure(project, server, "in.jsonl", "out.jsonl", write)
 
 
 def table(project):
-    subprocess.run([sys.executable, "-c", WRITE_A_TABLE], cwd=project.path, check=True)
+    def write(bought):
+        command = [sys.executable, "-c", WRITE_A_TABLE, str(bought)]
+        subprocess.run(command, cwd=project.path, check=True)
+
     with FakeServer(delay=0) as server:
-        measure(project, server, "in.parquet", "out.parquet")
+        measure(project, server, "in.parquet", "out.parquet", write)
 
 
 def embeddings(project):
     """Vectors of 384 numbers, in base64, as the openai SDK asks for them."""
-    body = {"model": "m", "input": "Where is order 1?", "encoding_format": "base64"}
-    write_requests(project, {"url": "/v1/embeddings", "body": body})
+
+    def line_for(text):
+        body = {"model": "m", "input": text, "encoding_format": "base64"}
+        return {"url": "/v1/embeddings", "body": body}
+
+    write = partial(write_requests, project, line_for)
     with FakeServer([sys.executable, FAKES / "routes_server.py", '{"delay": 0}']) as server:
-        measure(project, server, "in.jsonl", "out.parquet")
+        measure(project, server, "in.jsonl", "out.parquet", write)
 
 
 def wide(project):

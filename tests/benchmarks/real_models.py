@@ -3,19 +3,19 @@
 import json
 import subprocess
 import sys
-import time
 from functools import partial
 
-from pytest_batchgpu.night.sources import write_batch_input
 from pytest_batchgpu.settings.validate import validate
 from pytest_batchgpu.workload.workload import load_workload
 from tests.benchmarks.common import (
     RUNS,
     VLLM_ARGUMENTS,
     VLLM_FLAGS,
+    batch_line,
     by_turns,
     scratch_project,
     show,
+    timed_job,
     vllm_python,
     vllm_settings,
 )
@@ -68,9 +68,7 @@ def throughput(project, records=192):
     workload = load_workload(
         validate({"dataset": "practice", "max_tokens": 32, "stage": stages((records, 1))})
     )
-    write_batch_input(
-        project.path / "in.jsonl", [(r.id, workload.request(r)) for r in workload], MODEL
-    )
+    project.write("in.jsonl", [batch_line(r.id, workload.request(r), MODEL) for r in workload])
     project.configure(**vllm_settings(), stage=None)  # The default plan has room for all at once.
     ours = [
         sys.executable,
@@ -91,24 +89,6 @@ def throughput(project, records=192):
         *([name, *(f"{s:.1f}" for s in each)] for name, each in medians.items()),
         ["throughput ratio", *(f"{a / b:.2f}" for a, b in zip(*medians.values(), strict=True))],
     )
-
-
-def timed_job(project, command, log):
-    """Return a job's seconds from its start, and from when ``log`` says that it has loaded."""
-    log, env = project.path / log, project.env | {"PYTHONUNBUFFERED": "1"}
-    with (project.path / "log").open("w") as file:
-        began, loaded = time.monotonic(), None
-        process = subprocess.Popen(command, cwd=project.path, env=env, stdout=file, stderr=file)
-        while process.poll() is None:
-            time.sleep(0.1)
-            if not loaded and log.exists() and "init engine" in log.read_text():
-                loaded = time.monotonic()
-    ended = time.monotonic()
-    assert process.returncode == 0, (project.path / "log").read_text()
-    project.batchgpu("audit", "--input=in.jsonl", "--output=out").expect(0)
-    for file in project.path.glob("out*"):
-        file.unlink()
-    return ended - began, ended - loaded
 
 
 BARE_CHAT = """
