@@ -3,10 +3,11 @@
 import argparse
 import importlib
 import io
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pytest_batchgpu.engines.table import ENGINE_HELP
 from pytest_batchgpu.errors import BatchGpuError, InputError, explain
@@ -27,12 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # An id must not crash an ASCII terminal.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:] if argv is None else argv
+    options: dict[str, Any] = {}
     try:
         options = vars(parser().parse_args(words))
         command = importlib.import_module(f"pytest_batchgpu.commands.{options.pop('command')}")
         return int(command.main(**options))
     except BatchGpuError as error:
-        _complain(str(error), words)
+        _complain(_in_own_options(str(error), options), words)
         return error.exit_status
     except BrokenPipeError:
         sys.stdout = sys.stderr  # The reader left, as `head` does. Python's last flush would fail.
@@ -42,6 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return InputError.exit_status
     except KeyboardInterrupt:
         return 130
+
+
+def _in_own_options(message: str, options: dict[str, Any]) -> str:
+    """Code that pytest shares names pytest's options. Name those that this command has instead."""
+
+    def own(found: re.Match[str]) -> str:
+        return f"--{found[1]}" if found[1] in options else f"--set {found[1]}=..."
+
+    return re.sub(r"--gpu-(model|engine|url)\b", own, message)
 
 
 def _complain(message: str, words: Sequence[str]) -> None:
@@ -143,9 +154,15 @@ def parser() -> argparse.ArgumentParser:
     tune.add_argument("--out", type=Path, required=True, metavar="DIR", help="the search's folder")
     takes_settings(tune, "time_budget=2h")
 
-    add = command("init", "Write starting settings.").add_argument
-    add("folder", type=Path, nargs="?", metavar="DIR", help="a saved run to take limits from")
+    init = command("init", "Write starting settings, from a data file or from a saved run.")
+    add = init.add_argument
+    add("source", nargs="?", metavar="FILE|DIR", help="your data, or a run to take limits from")
+    add("--url", help="a running OpenAI-compatible server")
+    add("--model", help="a model to load, or one of the server's")
+    add("--schema", metavar="FILE", help="a JSON Schema that each answer has to fit")
+    add("--prompt", metavar="TEMPLATE", help='such as "Summarise: {body}", with columns in braces')
     add("--output", type=Path, default=Path("batchgpu.toml"), help="default: batchgpu.toml")
+    takes_settings(init, "data.answer_field=team")
     return top
 
 

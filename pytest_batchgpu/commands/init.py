@@ -1,76 +1,75 @@
 """batchgpu init"""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-import tomlkit
-
-from pytest_batchgpu.checks.proposals import propose_limits
-from pytest_batchgpu.engines.table import ENGINES
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.reader import read_baseline, read_run
-from pytest_batchgpu.evidence.run import Run
-from pytest_batchgpu.settings.engine_names import DEFAULT_ENGINE
-from pytest_batchgpu.settings.paths import make_portable
-from pytest_batchgpu.settings.schema import DEFAULT_STAGES
-from pytest_batchgpu.settings.sources import pyproject_with_settings
-from pytest_batchgpu.settings.writing import redacted_lines
+from pytest_batchgpu.files.places import is_url
+from pytest_batchgpu.files.rows import suffix_of
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.secrets import Redactor
+from pytest_batchgpu.settings.sources import load_settings, pyproject_with_settings
+from pytest_batchgpu.settings.writing import assignment
+from pytest_batchgpu.starter.from_a_run import settings_from
+from pytest_batchgpu.starter.from_data import FromData
 from pytest_batchgpu.text import escape_controls, one_line
 
-_USUAL_STAGES = 3
-_NO_ENGINE = f"""\
-# With none of these set, the run picks vLLM and a model that fits the GPU.
-# model = "Qwen/Qwen2.5-7B-Instruct"
-# engine = "{DEFAULT_ENGINE}"                        # one of {", ".join(ENGINES)}
-# url = "http://127.0.0.1:8000/v1"       # or a server that is already running
-# dataset = "gsm8k"                      # or your own file"""
-_NO_LIMITS = """\
-# Give `batchgpu init` a saved run, and it proposes these from what was measured.
-# min_accuracy = 0.85
-# max_p99 = "90s\""""
-_JOB = """\
-# Your own job, for the resume gate. Without one, the gate tests `batchgpu run`.
-# [job]
-# command = "python nightly.py --in {input} --out {output} --base-url {url}\""""
+_REHEARSAL = "rehearsal"
 
 
-def main(*, folder: Path | None, output: Path) -> int:
-    run = read_run(folder) if folder else None
-    if folder and (why := read_baseline(folder).unusable):
-        raise InputError(f"Cannot take limits from {folder}: it {why}. Use a whole run.")
-    through = run.through if run else _USUAL_STAGES
-    command = f"pytest --gpu-stage={through} {shlex.quote(f'--gpu-config={output}')}"
-    text = "\n\n".join([f"# Run with: {one_line(command, 1000)}", *_blocks(run, output.parent)])
-    try:
-        with output.open("x", encoding="utf-8") as file:
-            file.write(text + "\n")
-    except FileExistsError:
-        raise InputError(f"{output} exists, and is left as it is. Pass another --output.") from None
-    print(escape_controls(f"Wrote {output}. Run with: {command}"))
-    if pyproject := pyproject_with_settings(Path.cwd()):
-        print(
-            escape_controls(
-                f"That run ignores [tool.batchgpu] in {pyproject}. Keep only one of the two."
-            )
-        )
+def main(
+    *,
+    source: str | None,
+    output: Path,
+    url: str | None,
+    model: str | None,
+    schema: str | None,
+    prompt: str | None,
+    assignments: Sequence[str],
+) -> int:
+    if output.exists():
+        raise InputError(f"{output} exists, and is left as it is. Pass another --output.")
+    named = {"scoring.schema": schema, "prompt.template": prompt and prompt.replace("\\n", "\n")}
+    assignments = [*(assignment(key, v) for key, v in named.items() if v), *assignments]
+    config = shlex.quote(f"--gpu-config={output}")
+    if source is None or Path(source, "run.json").exists():
+        if url or model or assignments:
+            raise InputError("Those options go with a data file. Name one: batchgpu init FILE.")
+        text, through = settings_from(Path(source) if source else None, output.parent)
+        _write(output, text, f"pytest --gpu-stage={through} {config}")
+        return 0
+
+    given = load_settings(None, {"dataset": source, "url": url, "model": model}, assignments)
+    redact = Redactor(given, source)
+    starter = FromData(given, lambda text: print(escape_controls(redact(text)), flush=True))
+    starter.try_out()
+    print()
+    rehearse = f"pytest --gpu-stage={len(starter.settings.stage)} {config} --gpu-out={_REHEARSAL}"
+    _write(output, starter.text(output.parent), rehearse, redact(_the_night(starter.settings)))
     return 0
 
 
-def _blocks(run: Run | None, folder: Path) -> Iterator[str]:
-    settings = msgspec.to_builtins(run.settings) if run else {}
-    for key in ("out", "baseline"):  # They belong to one run.
-        settings.pop(key, None)
-    make_portable(settings, folder)
-    stages = settings.pop("stage", msgspec.to_builtins(DEFAULT_STAGES))
-    limits = tomlkit.table()
-    limits.update(settings.pop("gates", {}))
-    for setting, limit, why in propose_limits(run) if run else ():
-        limits[setting] = tomlkit.item(limit).comment(why)
+def _the_night(settings: Settings) -> str:
+    source = Path(settings.dataset)
+    suffix = suffix_of(source)
+    if suffix not in (".csv", ".tsv", ".jsonl"):
+        suffix = ".csv" if suffix.startswith((".xls", ".ods")) else ".parquet"
+    stem = source.name.partition(".")[0] or "table"
+    output = f"{stem}.answers{suffix}" if not is_url(settings.dataset) else f"answers{suffix}"
+    words = [f"--rehearsal={_REHEARSAL}", f"--input={settings.dataset}", f"--output={output}"]
+    return shlex.join(["batchgpu", "run", *words])
 
-    yield "\n".join(redacted_lines(key, value) for key, value in settings.items()) or _NO_ENGINE
-    yield tomlkit.dumps({"stage": list(stages)}).strip()
-    yield tomlkit.dumps({"gates": limits}).strip() + ("" if limits else f"\n{_NO_LIMITS}")
-    if "job" not in settings:
-        yield _JOB
+
+def _write(output: Path, text: str, command: str, afterwards: str | None = None) -> None:
+    header = [f"Run with: {command}", *([f"Then: {afterwards}"] if afterwards else [])]
+    with output.open("x", encoding="utf-8") as file:
+        file.write("".join(f"# {one_line(line, 1000)}\n" for line in header) + f"\n{text}\n")
+    lines = [f"Wrote {output}."]
+    if pyproject := pyproject_with_settings(Path.cwd()):
+        lines.append(
+            f"A run with it ignores [tool.batchgpu] in {pyproject}. Keep only one of them."
+        )
+    if afterwards:
+        lines += ["Once its rehearsal has passed, this runs the batch:", f"  {afterwards}"]
+    print(escape_controls("\n".join([*lines, "Next, run:", f"  {command}"])))

@@ -46,5 +46,5 @@ def _from_the_journal(layout: Layout) -> Status:
             with contextlib.suppress(ValueError, RecursionError):
                 row = decode_result(line)
                 answer = decode_saved(Request("", {}), row.reply)
-                status.add(row.response.status_code, answer, failed=bool(row.error))
+                status.add(row.status, answer, failed=bool(row.error))
     return status

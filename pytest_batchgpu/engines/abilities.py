@@ -4,7 +4,7 @@ from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.routes.decoding import is_all_text
 from pytest_batchgpu.routes.exchange import Body
-from pytest_batchgpu.routes.table import route_at, without_url
+from pytest_batchgpu.routes.table import CHAT, route_at, without_url
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import one_line
 
@@ -13,6 +13,11 @@ class Abilities:
     def __init__(self, settings: Settings) -> None:
         self._name = str(settings.engine)
         self._kind = engine_kind(self._name)
+
+    @property
+    def takes_a_schema(self) -> bool:
+        shape = {"type": "json_object"}
+        return not self._objection(CHAT.path, CHAT.tiny_request | {"response_format": shape})
 
     def check(self, path: str, body: Body, where: str) -> None:
         if cause := self._objection(path, body):

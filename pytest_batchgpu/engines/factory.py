@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from pytest_batchgpu.engines.abilities import Abilities
 from pytest_batchgpu.engines.base import Engine, EngineSetup
 from pytest_batchgpu.engines.outside import build_outside
 from pytest_batchgpu.engines.table import ENGINES, engine_kind
@@ -29,7 +30,10 @@ def with_an_engine(settings: Settings) -> Settings:
     implied = SERVER_ENGINE if settings.url or settings.engine_command else DEFAULT_ENGINE
     name = settings.engine or implied
     extension_options(settings, name, engine_kind(name).options)
-    return structs.replace(settings, engine=name)
+    settings = structs.replace(settings, engine=name)
+    if settings.scoring.schema and not Abilities(settings).takes_a_schema:
+        return settings.without_sending_the_schema()
+    return settings
 
 
 def make_engine(settings: Settings, spawn: SpawnOptions) -> Engine:

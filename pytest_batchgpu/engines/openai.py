@@ -11,6 +11,7 @@ import msgspec
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.http import echo, stream
 from pytest_batchgpu.engines.http.client import Client
+from pytest_batchgpu.engines.http.dialects import Dialect, dialect_of
 from pytest_batchgpu.engines.http.endpoint import Endpoint
 from pytest_batchgpu.engines.http.prometheus import (
     parse_cache_config,
@@ -24,7 +25,14 @@ from pytest_batchgpu.errors import EngineError, InputError
 from pytest_batchgpu.evidence.samples import Gauges
 from pytest_batchgpu.files.nested import decode
 from pytest_batchgpu.routes.answer import Tokens
-from pytest_batchgpu.routes.exchange import Body, Reply, Request, error_reply, failure_reply
+from pytest_batchgpu.routes.exchange import (
+    Body,
+    Reply,
+    Request,
+    error_reply,
+    failure_reply,
+    objects_in,
+)
 from pytest_batchgpu.routes.requests import token_limit
 from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, route_at
 from pytest_batchgpu.settings.schema import Settings
@@ -46,8 +54,8 @@ class OpenAIEngine(Engine):
     """Sends requests to one server over HTTP.
 
     At its start it reads the server's list of models and its metrics, to learn the model's name and
-    which extra fields the server takes. A timed request is streamed where its route allows that,
-    and the events are put together as a whole reply.
+    the server's dialect. A timed request is streamed where its route allows that, and the events
+    are put together as a whole reply.
     """
 
     def __init__(self, settings: Settings, endpoint: Endpoint) -> None:
@@ -60,7 +68,8 @@ class OpenAIEngine(Engine):
         self._models: list[str] = []
         self._tag: Body = {}
         self._takes_user: bool | None = None
-        self._is_vllm = self._takes_salt = self._has_gauges = False
+        self._has_gauges = False
+        self._dialect = Dialect(self._ask)
 
     @property
     def url(self) -> str | None:
@@ -72,11 +81,31 @@ class OpenAIEngine(Engine):
         return self._progress
 
     async def start(self) -> EngineInfo:
+        cards = await self.list_models()
+        model = self._choose(cards)
+        self._fields = {"model": model}
+        self._models = list(cards)
+        metrics = (await self.get("/metrics")).body
+        # SGLang's gauges get their first values with its first request.
+        self._has_gauges = parse_gauges(metrics) is not None or b"sglang:" in metrics
+        info = EngineInfo(
+            model=model,
+            models=self._models if self._models != [model] else [],
+            is_a_deployment=self._endpoint.is_azure,
+            cache_tokens=parse_cache_tokens(metrics),
+        )
+        self._dialect = await dialect_of(self._ask, cards.get(model, {}), metrics)
+        await self._dialect.describe(info, cards)
+        info.scoring_limit = scoring_limit(info.version, parse_cache_config(metrics))
+        return info
+
+    async def list_models(self) -> dict[str, Body]:
+        """Return each model's card, by its name."""
         listing = await self.get("/v1/models")
         if listing.failure:
             raise EngineError(
-                f"Cannot reach {self._endpoint}: {listing.failure}."
-                " Start the server, or correct the URL."
+                f"Cannot reach {self._endpoint}: {listing.failure}. Start the server, or correct"
+                f" the URL.{self._endpoint.proxy_hint}"
             )
         if listing.status in (401, 403):
             raise EngineError(
@@ -84,33 +113,10 @@ class OpenAIEngine(Engine):
                 f" {HOW_TO_GIVE_A_KEY}."
             )
         # Azure lists the models that could be deployed, and requests name a deployment.
-        models = {} if self._endpoint.is_azure else _models(listing)
-        model = self._choose(models, listing.status)
-        card = models.get(model, {})
-        metrics = await self.get("/metrics")
-
-        def is_from(maker: str) -> bool:
-            return card.get("owned_by") == maker or f"\n{maker}:".encode() in b"\n" + metrics.body
-
-        self._is_vllm = is_from("vllm")
-        self._takes_salt = self._is_vllm or is_from("sglang")
-        # SGLang's gauges get their first values with its first request.
-        self._has_gauges = parse_gauges(metrics.body) is not None or b"sglang:" in metrics.body
-        self._fields = {"model": model}
-        self._models = list(models)
-        version = _json(await self.get("/version")).get("version")
-        version = version if isinstance(version, str) else None
-        limit = card.get("max_model_len")
-        return EngineInfo(
-            model=model,
-            models=self._models if self._models != [model] else [],
-            aliases=_same_weights(model, models) if self._is_vllm else [],
-            is_a_deployment=self._endpoint.is_azure,
-            version=version,
-            scoring_limit=scoring_limit(version, parse_cache_config(metrics.body)),
-            context_limit=limit if isinstance(limit, int) else None,
-            cache_tokens=parse_cache_tokens(metrics.body),
-        )
+        if listing.status != 200 or self._endpoint.is_azure:
+            return {}
+        cards = objects_in(_json(listing).get("data"))
+        return {str(card["id"]): card for card in cards if "id" in card}
 
     async def get(self, path: str, *, keep_alive: bool = False) -> Response:
         return await self._client.fetch(
@@ -118,6 +124,8 @@ class OpenAIEngine(Engine):
         )
 
     async def send(self, request: Request) -> Reply:
+        if objection := await self._dialect.objection(request, self._model_for(request.body)):
+            return error_reply(400, objection)
         if not (request.timed and self._tag) or self._takes_user is False:
             return await self._send(request, {})
         reply = await self._send(request, self._tag)
@@ -157,7 +165,8 @@ class OpenAIEngine(Engine):
         return reply
 
     def _fetch(self, request: Request, tag: Body) -> Awaitable[Response]:
-        body = self._addressed(tag | request.body)
+        addressed = tag | request.body | self._fields | {"model": self._model_for(request.body)}
+        body = self._dialect.spell(request.path, addressed)
         for name in _STREAMING:
             body.pop(name, None)
         if request.timed and (route := route_at(request.path)) and route.streams:
@@ -178,50 +187,51 @@ class OpenAIEngine(Engine):
         return None if page.failure else parse_gauges(page.body)
 
     async def render(self, body: Body) -> str | None:
-        if not self._is_vllm:
-            return None
         chat: Body = {key: body[key] for key in ("messages", "chat_template_kwargs") if key in body}
-        tokens = _json(await self._post("/tokenize", chat)).get("tokens")
-        text = _json(await self._post("/detokenize", {"tokens": tokens})).get("prompt")
-        return text if isinstance(text, str) else None
+        return await self._dialect.render(chat | {"model": self._fields["model"]})
 
     async def score(self, tokens: Tokens) -> list[TokenScore] | None:
-        body = echo.request(tokens) | {"model": tokens.model}
-        response = await self._post(COMPLETIONS.path, body, self._settings.request_timeout)
+        model = self._model_for({"model": tokens.model})
+        response = await self._post(COMPLETIONS.path, echo.request(tokens) | {"model": model})
         if response.failure:
             await self.check()
         return echo.scores_in(response.body, tokens)
 
-    async def _post(self, path: str, body: Body, timeout_s: float = PROBE_TIMEOUT_S) -> Response:
-        request = msgspec.json.encode(body | {"model": self._addressed(body)["model"]})
-        most = _STREAM_BYTES + _BYTES_PER_TOKEN * len(request)
+    async def _ask(self, path: str, body: Body | None) -> Body:
+        return _json(await (self.get(path) if body is None else self._post(path, body)))
+
+    async def _post(self, path: str, body: Body) -> Response:
+        request = msgspec.json.encode(body)
         return await self._client.fetch(
-            path, request, keep_alive=False, timeout_s=timeout_s, max_bytes=most
+            path,
+            request,
+            keep_alive=False,
+            timeout_s=self._settings.request_timeout,
+            max_bytes=_STREAM_BYTES + _BYTES_PER_TOKEN * len(request),
         )
 
     async def reset_cache(self) -> bool:
         nonce = secrets.token_hex(16)
-        if self._takes_salt:  # Other servers may refuse a field that they don't know.
-            self._fields["cache_salt"] = nonce
+        fields = self._dialect.past_the_cache(nonce)
+        self._fields |= fields
         # A gateway looks a request up by its fields. This one changes nothing for the model.
         self._tag = {"user": f"batchgpu-{nonce}"}
-        return self._takes_salt
+        return bool(fields)
 
     async def stop(self) -> None:
         self._client.close()
 
-    def _addressed(self, body: Body) -> Body:
-        """Add our fields to a request. It keeps its own model only if the server lists that."""
-        own = {"model": body["model"]} if body.get("model") in self._models else {}
-        return body | self._fields | own
+    def _model_for(self, body: Body) -> str:
+        """A request keeps its own model only if the server lists that."""
+        return str((body if body.get("model") in self._models else self._fields)["model"])
 
-    def _choose(self, models: dict[str, Any], status: int) -> str:
+    def _choose(self, models: dict[str, Body]) -> str:
         wanted = self._settings.model or self._endpoint.deployment
         if wanted is None and len(models) == 1:
             return next(iter(models))
         if wanted is None and not models:
             raise EngineError(
-                f"{self._endpoint}/models lists no model (HTTP {status})."
+                f"{self._endpoint}/models lists no model."
                 " Check that the URL is an OpenAI-compatible server's, or pass --gpu-model."
             )
         if wanted is None:
@@ -255,21 +265,8 @@ def _largest_stream(body: Body, request_bytes: int) -> int:
     return _STREAM_BYTES + _BYTES_PER_TOKEN * tokens + 8 * request_bytes  # It may list their ids.
 
 
-def _same_weights(model: str, cards: dict[str, Any]) -> list[str]:
-    """Return vLLM's other names for a model. Its replies use the first, whichever was asked."""
-    root = cards.get(model, {}).get("root")
-    return [name for name, card in cards.items() if root and card.get("root") == root]
-
-
 def _json(response: Response) -> dict[str, Any]:
     try:
         return decode(response.body, type=dict[str, Any])
     except ValueError:
         return {}
-
-
-def _models(listing: Response) -> dict[str, Any]:
-    cards = _json(listing).get("data")
-    if listing.status != 200 or not isinstance(cards, list):
-        return {}
-    return {str(card["id"]): card for card in cards if isinstance(card, dict) and "id" in card}

@@ -83,6 +83,8 @@ class EngineInfo(Struct, kw_only=True):
     context_limit: int | None = None
     cache_tokens: int | None = None
     """How many tokens its KV cache holds."""
+    slots: int | None = None
+    """The most requests that it runs at once, if it tells."""
     device: str | None = None
     dtype: str | None = None
     defaults: dict[str, Any] | None = None

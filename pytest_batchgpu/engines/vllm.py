@@ -49,7 +49,9 @@ def _defaults_in(log: str) -> dict[str, Any] | None:
     return {} if _DTYPE.search(log) and _REWORDED not in log else None
 
 
-def offline(setup: EngineSetup) -> OfflineEngine:
+def offline(setup: EngineSetup) -> OfflineEngine | ServerEngine:
+    if named_arguments(setup.settings).get("data_parallel_size", 1) != 1:
+        return serve(setup)  # vllm.LLM refuses data parallelism.
     return _Offline(replace(setup, settings=_fitted(setup.settings)), "vllm_worker.py")
 
 

@@ -111,7 +111,7 @@ def refuse_unless_comparable(old: Baseline, shapes: Sequence[Shape], name: str) 
         raise InputError(
             f"{refusal}: they answered other questions. Use the same seed ({old.fingerprint.seed}),"
             f" and {old.fingerprint.dataset} with the rows that it had then. Or record a new"
-            " baseline, with an empty --gpu-baseline=."
+            " baseline, by pytest with an empty --gpu-baseline=."
         )
 
 
@@ -120,5 +120,5 @@ def refuse_if_it_stopped_early(old: Baseline, through: int) -> None:
     if len(old.stages) < min(old.through, through):
         raise InputError(
             f"{old.name} failed at stage {len(old.stages)}, so the later stages would have no"
-            " baseline. Record one that goes as far, with an empty --gpu-baseline=."
+            " baseline. Record one that goes as far, by pytest with an empty --gpu-baseline=."
         )

@@ -17,7 +17,7 @@ from pytest_batchgpu.plan.stages import Plan
 from pytest_batchgpu.settings.schema import Settings
 
 FORMAT = 1
-EVIDENCE_VERSION = 5
+EVIDENCE_VERSION = 6
 """Raised when runs begin to save evidence that older ones lack. upgrade.py has the rules."""
 
 

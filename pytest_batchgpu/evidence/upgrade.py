@@ -18,6 +18,8 @@ def upgrade_run(run: Run) -> None:
     run.predates = [gate for gate, since in _GATES_SINCE.items() if run.evidence_version < since]
     if run.evidence_version < 4:  # It could list no aliases, so a model may have any name.
         run.is_a_deployment = True
+    if run.evidence_version < 6 and run.settings.scoring.schema:  # It only checked the answers.
+        run.settings = run.settings.without_sending_the_schema()
     if run.baseline:
         upgrade_baseline(run.baseline)
     for stage in run.stages:

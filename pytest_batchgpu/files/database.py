@@ -54,7 +54,7 @@ def _choose_table(
         {table for table, column in listed if column in map(str.lower, names)}
         for names in (columns, preferred)
     )
-    tables = sorted(having & better or having)
+    tables = sorted(having & better or having if columns else {table for table, _ in listed})
     if not tables:
         raise NoHeader(f"{path} has no table with a column named {' or '.join(columns)}.")
     if len(tables) > 1:

@@ -12,6 +12,8 @@ from pytest_batchgpu.text import one_line
 
 _DELIMITERS = ",;\t|"
 _OPENS_A_QUOTE = re.compile(r'(^|[,;\t|]) *"')
+_BREAK_IN_A_CELL = re.compile(r"[\r\n]+(?=[^\r\n])")
+"""A workbook's row is one line, whatever its cells hold."""
 _USUAL_COLUMNS = {"answer", "custom_id", "id", "label", "prompt", "question", "text"}
 
 
@@ -32,6 +34,8 @@ class Header(NamedTuple):
 
 def find_header(path: Path, head: dict[int, str], columns: Collection[str]) -> Header:
     """Return the line that has one of ``columns``, with nothing but titles above it."""
+    head = {number: _BREAK_IN_A_CELL.sub(" ", line) for number, line in head.items()}
+    columns = columns or _likely_names(head)
     if by_number := _columns_by_number(head, columns):
         return by_number
     wanted = {column.lower() for column in columns}
@@ -64,6 +68,20 @@ def find_header(path: Path, head: dict[int, str], columns: Collection[str]) -> H
 def unnamed(place: int) -> str:
     """Return pandas' name for a column that has none."""
     return f"Unnamed: {place}"
+
+
+def _likely_names(head: dict[int, str]) -> list[str]:
+    """Return the cells of the first line that is as wide as most are."""
+
+    def first_of_the_usual_width(delimiter: str) -> tuple[int, list[str]]:
+        rows = list(filter(any, csv.reader(head.values(), delimiter=delimiter)))
+        [(width, count)] = Counter(map(len, rows)).most_common(1) or [(0, 0)]
+        named = ([*filter(None, map(str.strip, row))] for row in rows if len(row) == width)
+        first = next((row for row in named if 2 * len(row) > width), [""])
+        return (count if width > 1 and 2 * count > len(rows) else 0), first
+
+    # Prose is full of commas, so they lose a tie.
+    return max(map(first_of_the_usual_width, "\t;|,"), key=lambda each: each[0])[1]
 
 
 def _no_header(

@@ -1,4 +1,4 @@
-"""Rows of named fields from JSONL, JSON, CSV, Parquet and SQLite files."""
+"""Rows of named fields from JSONL, JSON, CSV, Parquet, SQLite and Excel files."""
 
 import contextlib
 import itertools
@@ -12,13 +12,15 @@ from pytest_batchgpu.files.delimited import read_delimited
 from pytest_batchgpu.files.lines import join_lines, peek, read_lines
 from pytest_batchgpu.files.nested import parse_json
 from pytest_batchgpu.files.row import Broken, Row
+from pytest_batchgpu.files.workbook import read_workbook
 
 MAX_DOCUMENT = 256 * 2**20
 """Characters in a file that is one JSON document, and so must be held whole."""
-SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
+SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *WORKBOOKS}
 _SNIFFED_LINES = 50
 
-Form = Literal["parquet", "database", "table", "document", "lines"]
+Form = Literal["parquet", "database", "workbook", "table", "document", "lines"]
 OnTorn = Callable[[str], None]
 Shortcut = Callable[[str, str], Row | None]
 """Makes a row from a line's place and its JSON, or returns None to have the line parsed whole."""
@@ -35,7 +37,7 @@ def read_rows(
     preferred: Collection[str] = (),
     shortcut: Shortcut | None = None,
 ) -> Iterator[Row]:
-    """Yield a file's rows. A table's header is a line that has one of ``columns``.
+    """Yield a file's rows. A table's header is a line with one of ``columns``, if any are given.
 
     A row that cannot be read is an error, unless ``on_torn`` is there to be told where it is.
     The ``preferred`` columns choose among a database's tables.
@@ -53,6 +55,9 @@ def read_rows(
         return
     if is_sqlite(path):
         yield from read_database(path, columns, preferred, broken)
+        return
+    if suffix_of(path) in WORKBOOKS:
+        yield from read_workbook(path, columns, broken)
         return
     lines = read_lines(path, damaged_ok=on_torn is not None)
     start, head = _head(lines)
@@ -72,6 +77,8 @@ def form_of(path: Path) -> Form:
         return "parquet"
     if is_sqlite(path):
         return "database"
+    if suffix_of(path) in WORKBOOKS:
+        return "workbook"
     with contextlib.closing(read_lines(path)) as lines:
         return _form_of_text(path, _head(lines)[1])
 

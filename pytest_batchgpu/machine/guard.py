@@ -180,8 +180,8 @@ def supervise(tree: Tree, parent: int, control: socket.socket, wakeup: socket.so
             tree.survey()
         pause_s = min(0.25, max(0.0, tree.survey_at - time.monotonic()))
         ready = select.select([control, wakeup], [], [], pause_s)[0]
-        if wakeup in ready and set(wakeup.recv(4096)) != {signal.SIGCHLD}:
-            return
+        if wakeup in ready:  # Slurm signals us too, and must not cut the parent's grace short.
+            wakeup.recv(4096)
         if control in ready:
             if not (order := control.recv(1)):
                 return

@@ -22,7 +22,7 @@ class Gpu(Struct, frozen=True):
     name: str
     memory_bytes: int | None
     index: int
-    """NVML's number for the card. MIG instances share their card's."""
+    """CUDA's number for the card. It skips closed cards, and MIG instances share their card's."""
 
 
 class GpuInfo(Struct, frozen=True):
@@ -83,12 +83,12 @@ class Nvml:
                 ):
                     raise
                 continue
-            reached += 1
             self._handles |= handles
             for uuid, handle in handles.items():
                 memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
                 name = _optional(pynvml.nvmlDeviceGetName, handle) or "unknown GPU"
-                yield Gpu(uuid, name, memory.total if memory else None, index)
+                yield Gpu(uuid, name, memory.total if memory else None, reached)
+            reached += 1
 
 
 def _mig_instances(card: Any) -> list[Any]:

@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.places import place
 from pytest_batchgpu.night.job import run_job
 from pytest_batchgpu.night.options import JobOptions
 from pytest_batchgpu.night.status import Status
+from pytest_batchgpu.settings.writing import assignment
 
 PathLike = str | os.PathLike[str]
 
@@ -49,7 +48,7 @@ def run_batch(
         input=os.fspath(input),
         output=place(os.fspath(output)),
         config=_path(config),
-        assignments=[f"{key}={_as_toml(value)}" for key, value in (settings or {}).items()],
+        assignments=[assignment(key, value) for key, value in (settings or {}).items()],
         rehearsal=_path(rehearsal),
         state=_path(state),
         url=[url] if isinstance(url, str) else url,
@@ -72,15 +71,6 @@ def run_batch(
 
 def _path(name: PathLike | None) -> Path | None:
     return None if name is None else Path(name)
-
-
-def _as_toml(value: object) -> str:
-    array = tomlkit.array()  # Inside an array, a table is written on one line.
-    try:
-        array.append(os.fspath(value) if isinstance(value, os.PathLike) else value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"A value in settings has no form in TOML: {error}.") from None
-    return array.as_string()[1:-1]
 
 
 def _has_a_running_loop() -> bool:

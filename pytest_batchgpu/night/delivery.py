@@ -114,7 +114,7 @@ class Delivery:
 
     def _saved(self, entry: Entry, census: Census | None) -> tuple[SavedResult, Answer]:
         result = self._journal.result_at(entry.position)
-        if result.response.status_code != 200:
+        if result.status != 200:
             return result, Answer()
         body = entry.body
         if self._journal.cut_off[entry.position]:  # The limit may have been raised since.

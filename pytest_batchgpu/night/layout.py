@@ -7,7 +7,7 @@ from pathlib import Path
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.folders import is_hidden
 from pytest_batchgpu.files.places import is_url, same_file
-from pytest_batchgpu.files.rows import suffix_of
+from pytest_batchgpu.files.rows import WORKBOOKS, suffix_of
 from pytest_batchgpu.night.journal import first_id_in
 
 _TABLES = (".parquet", ".csv", ".tsv")
@@ -40,7 +40,7 @@ class Layout:
         if self.is_a_journal:  # A job that began with this name goes on.
             return False
         suffix = suffix_of(self.output)
-        if not (from_a_batch_file or suffix in _TABLES + _LINES):
+        if suffix in WORKBOOKS or not (from_a_batch_file or suffix in _TABLES + _LINES):
             raise InputError(
                 f"{self.output} has no known format. End --output in .parquet, .csv or .jsonl."
             )

@@ -115,7 +115,7 @@ class Progress:
         )
 
     def _count(self, row: SavedResult, answer: Answer, times: int) -> None:
-        self.totals.add(row.response.status_code, answer, failed=bool(row.error), times=times)
+        self.totals.add(row.status, answer, failed=bool(row.error), times=times)
         if not row.error:
             origin = Origin(row.model or None, answer.model)
             self.origins[origin] += times

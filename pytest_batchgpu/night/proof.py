@@ -32,7 +32,7 @@ def take_the_bound(status: Status, ledger: Ledger) -> None:
         if ledger.seen < 1:
             why = (
                 f"By their text, only {units.share(ledger.seen)} of swapped rows would be noticed."
-                " Use an engine with token scores, or temperature 0."
+                " An engine with token scores, such as vLLM, notices them all."
             )
         status.faults.append(
             f"Up to {units.at_most(bound)} of the rows may be bad, which is above"

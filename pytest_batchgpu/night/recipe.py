@@ -13,6 +13,7 @@ from pytest_batchgpu.workload.keys import hash_of
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.record import Record
 
+SCHEMA = "scoring.schema"
 AS_THEY_ARE = "00000000"
 """The hash for Batch lines that no setting changes."""
 
@@ -31,6 +32,8 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
         sampling = defaults | dict(prompter.sampling)
         parts = {f"sampling.{name}": v for name, v in sampling.items() if name not in LIMIT_FIELDS}
         parts["requests"] = "built from the settings"
+        if prompter.schema is not None:
+            parts[SCHEMA] = prompter.schema
         if first and has_columns:
             parts |= {
                 "prompt.template": prompter.template.text,

@@ -27,6 +27,7 @@ from pytest_batchgpu.night.input import BatchInput
 from pytest_batchgpu.night.recipe import change_in
 from pytest_batchgpu.night.sources import Built
 from pytest_batchgpu.night.status import Rehearsed
+from pytest_batchgpu.routes.constraints import schema_of
 from pytest_batchgpu.routes.exchange import Request
 from pytest_batchgpu.routes.requests import LIMIT_FIELDS
 from pytest_batchgpu.routes.table import request_for
@@ -94,6 +95,10 @@ class Rehearsal:
         hashed = isinstance(source, Built) and template and prompt_hash(source.prompter)
         if not changes and hashed and hashed != self.run.fingerprint.prompt_hash:
             changes.append("prompt.examples")
+        if isinstance(source, Built) and template and source.first and not changes:
+            rehearsed = schema_of(self.run.fingerprint.sampling)
+            if rehearsed != (sent := schema_of(source.prompter.options_for(source.first))):
+                changes.append(change_in("the schema", rehearsed, sent))
         if not (changes or self.run.real_input):
             kinds = {_kind_of(request_for(each.body)) for each in read_requests(self.folder)}
             if kinds and (kind := _kind_of(batch[0].request)) not in kinds:

@@ -9,6 +9,7 @@ from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply
 
 ROW_START = b'{"id":"batchgpu'
+_BAD_GATEWAY = 502
 _NO_BODY = msgspec.Raw(b"null")
 
 
@@ -29,8 +30,16 @@ class SavedResult(Struct, gc=False):
     """The one that answered, if the job had several."""
 
     @property
+    def status(self) -> int:
+        """The status that the server gave, or 0 if it gave none."""
+        match self.error:
+            case {"code": str(code)} if code.removeprefix("http_").isdecimal():
+                return int(code.removeprefix("http_"))
+        return self.response.status_code
+
+    @property
     def reply(self) -> Reply:
-        return Reply(self.response.status_code, bytes(self.response.body))
+        return Reply(self.status, bytes(self.response.body))
 
 
 decode_result = msgspec.json.Decoder(SavedResult).decode
@@ -45,7 +54,9 @@ def result_of(
         reply.body.decode()
     except (ValueError, RecursionError):
         body = _NO_BODY
-    response = SavedResponse(status_code=reply.status, request_id=name, body=body)
+    # Programs that read this format go by the status alone.
+    status = _BAD_GATEWAY if fault is not None and reply.status < 400 else reply.status
+    response = SavedResponse(status_code=status, request_id=name, body=body)
     error = None if fault is None else {"code": f"http_{reply.status}", "message": fault}
     return SavedResult(name, id_, response, error, model, server or UNSET)
 

@@ -86,17 +86,17 @@ class Built:
     @classmethod
     def of(cls, name: str, settings: Settings, template: str | None = None) -> "Built":
         """Without a ``template``, take the one that a stage would choose."""
-        dataset = Dataset(name, settings.data, is_input=True, any_route=True)
+        dataset = Dataset(name, settings, is_input=True, any_route=True)
         first = dataset.first()
         has_columns = first is not None and first.body is None
-        if not has_columns:
-            template = "{question}"
         # A default dataset that no window pairs with this input says nothing about it.
         has_one = settings.dataset != Settings().dataset or settings.window is not None
-        gold = functools.partial(
-            first_gold_in, settings.dataset if has_one else name, settings.data
-        )
-        prompter = make_prompter(settings, template or template_of(settings, gold))
+        gold = functools.partial(first_gold_in, settings.dataset if has_one else name, settings)
+        if first and has_columns:
+            template = template or template_of(settings, first.roles, gold)
+        else:
+            template = "{question}"
+        prompter = make_prompter(settings, template)
         if first and has_columns:
             prompter.template.check(first, settings.data.prompt_field)
         prompter = replace(prompter, keeps_model=True)

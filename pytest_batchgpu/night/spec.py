@@ -12,19 +12,22 @@ from msgspec import structs
 
 from pytest_batchgpu.engines.abilities import Abilities
 from pytest_batchgpu.engines.factory import with_an_engine
+from pytest_batchgpu.engines.listing import with_a_listed_model
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.places import place
 from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.night.columns import Columns
 from pytest_batchgpu.night.input import BatchInput, Entry
-from pytest_batchgpu.night.journal import holds_lines_as_they_are
+from pytest_batchgpu.night.journal import first_id_in, holds_lines_as_they_are
 from pytest_batchgpu.night.layout import Layout
 from pytest_batchgpu.night.options import REDO_ALL, JobOptions
+from pytest_batchgpu.night.recipe import SCHEMA, Memo
 from pytest_batchgpu.night.sources import Built, Lines, Source, is_a_batch_file
 from pytest_batchgpu.routes.requests import prompt_length
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.text import abbreviate
+from pytest_batchgpu.workload.keys import TAG
 from pytest_batchgpu.workload.models import uses_per_request_models, with_one_of
 from pytest_batchgpu.workload.row_check import RowCheck
 from pytest_batchgpu.workload.scorers import reader_of
@@ -81,6 +84,8 @@ class JobSpec:
         self.own_models: Collection[str] = (
             models if uses_per_request_models(models, settings) else ()
         )
+        if not options.dry_run:
+            settings = with_a_listed_model(models, settings)
         self.settings = _with_a_model(settings, models, self.own_models)
         self.scorer = settings.scorer or (self.rehearsal and self.rehearsal.scorer) or None
         self.read = reader_of(self.scorer, settings.scoring)
@@ -91,7 +96,12 @@ class JobSpec:
             self.rehearsal.refuse_other_requests(self.settings, self.batch)
 
     def _source(self, options: JobOptions, settings: Settings, is_batch: bool) -> Source:
-        shaped = options.config or self.rehearsal or settings.max_tokens or settings.sampling
+        sends_one = settings.scoring.schema and settings.scoring.send_schema
+        if sends_one and options.redo != REDO_ALL and self._began_without_a_schema():
+            self.notes.append("This job began without sending its schema. --redo all sends it.")
+            settings = settings.without_sending_the_schema()
+        shapes = settings.max_tokens or settings.sampling or settings.scoring.schema
+        shaped = options.config or self.rehearsal or shapes
         may_go_on = is_batch and options.redo != REDO_ALL and not settings.sampling
         if shaped and may_go_on and holds_lines_as_they_are(self.journal_path):
             self.notes.append("This job began with its lines as they are, and goes on with those.")
@@ -102,6 +112,12 @@ class JobSpec:
         source = Built.of(options.input, settings, settings.prompt.template or rehearsed)
         self.notes += source.notes
         return source
+
+    def _began_without_a_schema(self) -> bool:
+        if (first := first_id_in(self.journal_path)) is None:
+            return False
+        recipe = Memo.read(self.layout.beside("recipe")).recipe
+        return SCHEMA not in recipe.parts if recipe else not first.startswith(TAG)
 
     def _visit(self, row: Row, entry: Entry | None) -> None:
         if self.columns:

@@ -64,7 +64,7 @@ def _with_a_model(settings: Settings, machine: GpuInfo) -> Settings:
         raise InputError(
             f"No model is set, and none can be chosen because {cause}. Pass --gpu-url, or"
             " --gpu-model and --gpu-engine. A configured run, or one in CI, never falls back to"
-            " the demo; --gpu-demo runs it on purpose."
+            " the demo; pytest --gpu-demo runs it on purpose."
         )
     memory = machine.gpus[0].memory_bytes or 0
     model = next(name for least, name in _MODELS if memory >= least)

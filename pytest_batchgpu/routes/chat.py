@@ -15,6 +15,10 @@ def decode(request: Body, reply: Payload) -> Answer:
     for choice in answer.choices:
         answer.traces.append(choice.text)
         answer.traces += [call.arguments for call in choice.tool_calls]
+    match reply.choices, reply.sglext:
+        case [first, *_], {"input_ids": list(prompt), "output_ids": [list(output), *_]}:
+            first.prompt_token_ids = prompt
+            first.token_ids = output
     if reply.choices and reply.choices[0].token_ids:
         answer.tokens = _tokens(request, reply, reply.choices[0])
     return answer

@@ -10,6 +10,7 @@ from pytest_batchgpu.routes.answer import Place
 from pytest_batchgpu.routes.exchange import Body
 
 _LISTED = 5
+_WITH_THE_IDS = ["prompt_token_ids", "token_ids", "sglext"]
 _AS_AN_ID = "token_id:"
 _MASKED = -1000.0
 """vLLM lists a token that a grammar forbids at -9999."""
@@ -51,7 +52,7 @@ def asking_for_logprobs(body: Body) -> Body:
 def without_tokens(reply: bytes, request: Body) -> bytes:
     """Take out of a reply the ids and log probabilities that its request had not asked for."""
     whole = msgspec.json.decode(reply)
-    unasked = [] if request.get("return_token_ids") else ["prompt_token_ids", "token_ids"]
+    unasked = [] if request.get("return_token_ids") else _WITH_THE_IDS
     for part in (whole, *whole["choices"]):
         for name in unasked:
             part.pop(name, None)

@@ -40,6 +40,8 @@ class Payload(Struct, gc=False):
     # Chats and completions
     choices: list[PayloadChoice] | None = None
     prompt_token_ids: list[int] | None = None
+    sglext: Any = None
+    """SGLang has a chat's token ids here."""
     # /v1/responses
     output: Raw = Raw()
     status: Any = None
@@ -47,6 +49,7 @@ class Payload(Struct, gc=False):
     # Embeddings, scores and rankings
     data: Raw = Raw()
     results: Raw = Raw()
+    scores: Raw = Raw()
 
     def count(self, *names: str) -> int | None:
         """Return the first count of tokens with one of these names. Zero means "not counted"."""
@@ -57,7 +60,13 @@ class Payload(Struct, gc=False):
         return None
 
 
-decode_payload = msgspec.json.Decoder(Payload).decode
+_decode = msgspec.json.Decoder(Payload).decode
+
+
+def decode_payload(body: bytes) -> Payload:
+    if body.startswith(b"[{"):  # SGLang's ranking is a bare list.
+        body = b'{"results":%s}' % body
+    return _decode(body)
 
 
 def items_in(field: Raw) -> list[dict[str, Any]]:

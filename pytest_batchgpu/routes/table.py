@@ -99,8 +99,8 @@ def route_that_gave(reply: Payload) -> Route | None:
     match reply.kind, data, results:
         case (_, [{"embedding": _}, *_], _) | ("list", [], _):
             return EMBEDDINGS
-        case _, [{"object": "score"}, *_], _:
+        case (_, [{"object": "score"}, *_], _) | ("scoring", _, _):
             return SCORE
-        case _, _, [{"relevance_score": _}, *_]:
+        case _, _, [{"relevance_score": _} | {"score": _, "index": _}, *_]:
             return RERANK
     return None

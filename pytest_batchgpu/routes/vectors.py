@@ -4,6 +4,7 @@ import base64
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from pytest_batchgpu.routes.answer import Answer, Numbers
@@ -40,6 +41,8 @@ def decode_embeddings(request: Body, reply: Payload) -> Answer:
 
 def decode_scores(request: Body, reply: Payload) -> Answer:
     counts = [_count(request[name]) for name in (*_QUERIES, *_DOCUMENTS) if name in request]
+    if len(reply.scores):
+        return _label_scores(msgspec.json.decode(reply.scores, type=list[Any]), request)
     if (items := _in_order(items_in(reply.data))) is None:
         return Answer(fault=_MISLABELLED.format("scores"))
     return _scores([each.get("score") for each in items], max(filter(None, counts), default=None))
@@ -52,13 +55,23 @@ def decode_ranking(request: Body, reply: Payload) -> Answer:
     known = {index for index in ranking if 0 <= index < (documents or index + 1)}
     if len(known) < len(results):
         return Answer(fault="the ranking repeats a document, or has one that was not sent")
-    scores = [each.get("relevance_score") for each in results]
+    scores = [each.get("relevance_score", each.get("score")) for each in results]
     best = request.get("top_n")
     if documents and isinstance(best, int) and 0 < best < documents:
         # A near tie can change which documents make the cut, and hardly changes the best scores.
         return _scores(scores, best, ranking)
     by_document = dict(zip(ranking, scores, strict=True))
     return _scores([by_document[index] for index in sorted(ranking)], documents)
+
+
+def _label_scores(rows: list[Any], request: Body) -> Answer:
+    """SGLang gives each item a score for each label. Several are compared as a vector."""
+    if fault := _wrong_count(len(rows), _count(request.get("items")), "scores"):
+        return Answer(fault=fault)
+    if (values := _numbers(rows)) is None or not values.any():
+        return Answer(fault="the scores are not finite numbers, or are all zero")
+    values = values.reshape(len(rows), -1)
+    return Answer(numbers=Numbers("scores" if values.shape[1] == 1 else "embedding", values))
 
 
 def _scores(scores: list[Any], wanted: int | None, ranking: list[int] | None = None) -> Answer:

@@ -12,6 +12,7 @@ from pytest_batchgpu import checks
 from pytest_batchgpu.checks.conclusion import left_out, not_judged
 from pytest_batchgpu.checks.table import installed_gates
 from pytest_batchgpu.ci import in_ci
+from pytest_batchgpu.engines.listing import with_a_listed_model
 from pytest_batchgpu.errors import InputError, SaveError, explain
 from pytest_batchgpu.evidence.requests import MOST_REQUESTS, SavedRequest, write_requests
 from pytest_batchgpu.evidence.session import SessionRecord
@@ -40,6 +41,7 @@ from pytest_batchgpu.stages.recorder import Recorder
 from pytest_batchgpu.text import escape_controls
 from pytest_batchgpu.tune.sweep import TunedRun
 from pytest_batchgpu.workload.models import with_one_of
+from pytest_batchgpu.workload.workload import models_named
 
 NAME = "batchgpu-run"
 DEMO_STAGES = 3
@@ -85,7 +87,8 @@ class StagedRun:
         self.run, self._workload = prepare(
             state.settings, through, state.nvml.info, demo=state.demo, tuning=tuning
         )
-        state.settings = with_one_of(self._workload.own_models, state.settings)
+        listed = with_a_listed_model(models_named(self._workload.records), state.settings)
+        state.settings = with_one_of(self._workload.own_models, listed)
         reruns = config.getoption("lf", False) or config.getoption("stepwise", False)
         self._session = SessionRecord(narrowed=bool(reruns))
         self._notes_on_the_data = list(map(Redactor(state.settings), self._workload.notes))

@@ -5,7 +5,7 @@ A limit of None was not asked for: its check applies a default, or leaves it out
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from pytest_batchgpu.units import parse_count, parse_duration, parse_share, parse_size
 
@@ -64,6 +64,8 @@ class Prompt(Section, frozen=True):
 class Scoring(Section, frozen=True):
     pattern: str | None = None
     schema: str | None = None
+    send_schema: bool = True
+    field: str | None = None
 
 
 DEFAULT_MAX_BAD_RECORDS = 0.01
@@ -264,3 +266,6 @@ class Settings(Section, frozen=True):
     @property
     def replica_count(self) -> int:
         return len(self.urls) or self.replicas
+
+    def without_sending_the_schema(self) -> "Settings":
+        return structs.replace(self, scoring=structs.replace(self.scoring, send_schema=False))

@@ -24,6 +24,8 @@ def validate(table: dict[str, Any]) -> Settings:
     settings = _convert(table, Settings, "")
     for conflict in _conflicts(settings):
         raise InputError(conflict)
+    if settings.scoring.schema and settings.scorer is None:
+        return msgspec.structs.replace(settings, scorer="json")
     return settings
 
 

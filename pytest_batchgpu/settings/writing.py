@@ -1,6 +1,7 @@
 """Writes settings as TOML."""
 
 import itertools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import msgspec
 import tomlkit
 import tomlkit.exceptions
 
+from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.settings.paths import make_portable
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
@@ -26,6 +28,20 @@ def as_toml(settings: Settings, folder: Path, *, with_secrets: bool = False) -> 
     return "\n".join([*lines, "", tomlkit.dumps({"stage": stages})])
 
 
+def assignment(key: str, value: object) -> str:
+    """Return KEY=VALUE, as ``--set`` takes it."""
+    try:
+        return f"{key}={inline(os.fspath(value) if isinstance(value, os.PathLike) else value)}"
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The value of {key} has no form in TOML: {error}.") from None
+
+
+def inline(value: object) -> str:
+    array = tomlkit.array()  # Tables in an array are written on one line.
+    array.append(value)
+    return array.as_string()[1:-1]
+
+
 def redacted_lines(key: str, value: object) -> str:
     """Return a table with a line for each key. A part that lost a secret is commented out."""
     line = _line(key, value)
@@ -38,12 +54,10 @@ def redacted_lines(key: str, value: object) -> str:
 
 
 def _line(key: str, value: object) -> str:
-    inline = tomlkit.array()  # Tables in an array are written on one line.
     try:
-        inline.append(value)
+        return f"{key} = {inline(value)}"
     except tomlkit.exceptions.ConvertError:  # JSON has null for these.
         return f"# The run could not save an inf or nan in {key}. Set it again."
-    return f"{key} = {inline.as_string()[1:-1]}"
 
 
 def _table(settings: Settings, folder: Path) -> dict[str, Any]:

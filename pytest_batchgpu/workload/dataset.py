@@ -10,17 +10,21 @@ from pytest_batchgpu.files.row import Row, as_id, is_blank
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.routes.requests import question_in
 from pytest_batchgpu.routes.table import ROUTES, for_route, route_at, without_url
-from pytest_batchgpu.settings.schema import Data
+from pytest_batchgpu.settings.schema import Data, Settings
 from pytest_batchgpu.text import abbreviate, one_line
 from pytest_batchgpu.workload.bad_rows import BadRow, RowError
+from pytest_batchgpu.workload.multiple_choice import option_columns
 from pytest_batchgpu.workload.prompts import identity_of
 from pytest_batchgpu.workload.record import Record, Roles
 from pytest_batchgpu.workload.sharegpt import as_messages, is_sharegpt
 from pytest_batchgpu.workload.sources import RowSource
-from pytest_batchgpu.workload.template import joined, text_in_cell
+from pytest_batchgpu.workload.template import Template, joined, text_in_cell
 
 ID_FIELDS = ("custom_id", "id")
-PROMPT_FIELDS = ("question", "prompt", "problem", "input", "text", "conversations", "instruction")
+PROMPT_FIELDS = (
+    "question", "prompt", "problem", "input", "text", "conversations", "instruction", "messages",
+    "turns",
+)  # fmt: skip
 ANSWER_FIELDS = ("answer", "target", "gold", "expected")
 _AFTER_AN_INSTRUCTION = ("input", "context", "text")
 """What an ``instruction`` works on, as in Alpaca and Dolly."""
@@ -37,18 +41,21 @@ class Dataset:
     """
 
     def __init__(
-        self, name: str, data: Data, *, is_input: bool = False, any_route: bool = False
+        self, name: str, settings: Settings, *, is_input: bool = False, any_route: bool = False
     ) -> None:
+        data = settings.data
         self.source = RowSource(name, data, prefers_tests=not is_input)
         self.delimiter: str | None = None
         """That of its first row's file, once that has been read."""
         self._data = data
+        self._in_the_template = Template(settings.prompt.template or "").own_names
         self._reads_gold = not is_input and data.answer_field != ""
         self._any_route = any_route
 
     def __iter__(self) -> Iterator[Record | BadRow]:
         data = self._data
-        rows = self.source.rows([data.prompt_field] if data.prompt_field else PROMPT_FIELDS)
+        usual = [*PROMPT_FIELDS, *self._in_the_template]
+        rows = self.source.rows([data.prompt_field] if data.prompt_field else usual)
         try:
             first = list(itertools.islice(rows, FIRST_ROWS))
         except NoHeader as error:
@@ -59,7 +66,7 @@ class Dataset:
         if not first:
             return
         self.delimiter = first[0].delimiter
-        roles = _roles(first, data)
+        roles = _roles(first, data, self._in_the_template)
         for position, row in enumerate(itertools.chain(first, rows)):
             id_ = as_id(row.get(roles.id)) if roles.id else str(position)
             try:
@@ -77,11 +84,10 @@ class Dataset:
         answer = self._gold_in(row, roles) if self._reads_gold else None
         if roles.is_batch:
             body = self._request_in(row)
-        elif isinstance(prompt := _required(row, roles.prompt[0], "prompt"), list):
-            messages = as_messages(prompt, row.where) if is_sharegpt(prompt) else prompt
+        elif isinstance(question := _question_in(row, roles), list):
+            messages = as_messages(question, row.where) if is_sharegpt(question) else question
             body = _with_text(row, {"messages": messages})
         else:
-            question = joined(row, roles.prompt)
             return Record(id_, question, answer, row.where, row.fields, None, roles)
         question = question_in(body) or identity_of(body)
         return Record(id_, question, answer, row.where, row.fields, body, roles)
@@ -112,20 +118,42 @@ class Dataset:
         return body
 
 
-def _roles(first: Sequence[Row], data: Data) -> Roles:
-    """Take the prompt's columns from the first row that has any."""
+def _question_in(row: Row, roles: Roles) -> str | list[Any]:
+    """Return a row's text, or its conversation."""
+    if roles.is_by_template:
+        return joined(row, roles.prompt)
+    prompt = _required(row, roles.prompt[0], "prompt")
+    if not isinstance(prompt, list):
+        return joined(row, roles.prompt)
+    if not (prompt and all(isinstance(each, str) for each in prompt)):
+        return prompt
+    if not (text := prompt[0] if roles.has_turns else "\n\n".join(prompt)).strip():
+        raise RowError(row.where, _NO_TEXT)
+    return str(text)
+
+
+def _roles(first: Sequence[Row], data: Data, in_the_template: Sequence[str]) -> Roles:
+    """Take the prompt's columns from the first row that has any, or else from the template."""
     columns = Row("", {name: None for row in first for name in row.fields})
+    answers = ANSWER_FIELDS if data.answer_field is None else [data.answer_field]
+
+    def roles_by(row: Row, prompt: Iterable[str], **kind: bool) -> Roles:
+        return Roles(
+            id=_field(row, data.id_field, ID_FIELDS),
+            prompt=tuple(prompt),
+            answer=columns.name_of(filter(None, answers)),
+            options=option_columns(row),
+            columns=tuple(columns.fields),
+            **kind,
+        )
+
     for row in first:
-        is_batch = data.prompt_field is None and isinstance(row.nested("body"), dict)
-        if prompt := ("body",) if is_batch else _prompt_fields(row, columns, data):
-            answers = ANSWER_FIELDS if data.answer_field is None else [data.answer_field]
-            return Roles(
-                id=_field(row, data.id_field, ID_FIELDS),
-                prompt=prompt,
-                answer=columns.name_of(filter(None, answers)),
-                columns=tuple(columns.fields),
-                is_batch=is_batch,
-            )
+        if data.prompt_field is None and isinstance(row.nested("body"), dict):
+            return roles_by(row, ["body"], is_batch=True)
+        if prompt := _prompt_fields(row, columns, data):
+            return roles_by(row, prompt)
+    if named := [column for name in in_the_template if (column := columns.name_of([name]))]:
+        return roles_by(first[0], dict.fromkeys(named), is_by_template=True)
     raise InputError(
         f"{first[0].where}: none of the fields {abbreviate(list(columns.fields), 12)} is known as a"
         " prompt. Name the right one in data.prompt_field."

@@ -19,11 +19,11 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def export_rows(records: Sequence[Record], settings: Settings, folder: Path) -> Path:
-    """Write the records in the dataset file's format, or as JSON Lines for a folder or the Hub."""
+    """Write the records in the dataset file's format, or else as JSON Lines."""
     source = place(settings.dataset)
     rows = [_row(record, settings.data) for record in records]
     form, suffix = (form_of(source), suffix_of(source)) if source.is_file() else ("lines", ".jsonl")
-    path = folder / f"rows{'.jsonl' if form == 'database' else suffix}"
+    path = folder / f"rows{'.jsonl' if form in ('database', 'workbook') else suffix}"
     if form == "table":
         prompts = settings.data.prompt_field
         header = header_of(source, [prompts] if prompts else [*filter(None, records[0].fields)])

@@ -65,6 +65,10 @@ def _advice(answers: Sequence[str], tried: str) -> str:
 
     if tried != "json" and most(re.compile(r'^\s*(?:\{\s*"|\[\s*["{])')):
         return 'set scorer = "json"'
+    if tried == "json":
+        return "set scoring.field to the field that it is the right value of"
+    if tried != "choice" and most(re.compile(r"^\s*[A-J]\s*$")):
+        return 'set scorer = "choice"'
     if tried != "math" and most(_MATHEMATICS):
         return f'set scorer = "math", after {INSTALL_MATH}'
     return (

@@ -4,21 +4,36 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.settings.schema import Data, Settings
+from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.workload.answer_schema import read_schema
 from pytest_batchgpu.workload.bad_rows import BadRow
 from pytest_batchgpu.workload.dataset import FIRST_ROWS, Dataset
 from pytest_batchgpu.workload.practice import practice_examples
-from pytest_batchgpu.workload.prompts import GSM8K_TEMPLATE, MATH_TEMPLATE, Prompter
-from pytest_batchgpu.workload.record import Record
+from pytest_batchgpu.workload.prompts import (
+    CHOICE_TEMPLATE,
+    GSM8K_TEMPLATE,
+    MATH_TEMPLATE,
+    OPTIONS_TEMPLATE,
+    Prompter,
+)
+from pytest_batchgpu.workload.record import Record, Roles
 from pytest_batchgpu.workload.template import Template
 
 DEFAULT_SHOTS = 3
-_BUILT_IN_TEMPLATES = ("{question}", GSM8K_TEMPLATE, MATH_TEMPLATE)
+LETTER_SCORERS = (None, "choice", "exact")
+_BUILT_IN_TEMPLATES = (
+    "{question}",
+    GSM8K_TEMPLATE,
+    MATH_TEMPLATE,
+    OPTIONS_TEMPLATE,
+    CHOICE_TEMPLATE,
+)
 
 
 def make_prompter(settings: Settings, template: str, scored: Sequence[Record] = ()) -> Prompter:
     """No worked example may be among the records that are ``scored``."""
     is_users = template == settings.prompt.template or template not in _BUILT_IN_TEMPLATES
+    file = settings.scoring.schema
     return Prompter(
         Template(template, is_users),
         settings.prompt.system,
@@ -26,35 +41,40 @@ def make_prompter(settings: Settings, template: str, scored: Sequence[Record] = 
         settings.prompt.chat,
         settings.max_tokens,
         settings.sampling,
+        read_schema(file) if file and settings.scoring.send_schema else None,
         # The night's own lines are rehearsed as they are, and so are those that stand for them.
         fills_in_requests=not (settings.window and settings.window.input),
     )
 
 
-def template_of(settings: Settings, first_gold: Callable[[], str | None]) -> str:
-    """Return the template of the settings, or else the one that fits the dataset's gold answers."""
+def template_of(settings: Settings, roles: Roles, first_gold: Callable[[], str | None]) -> str:
+    """Return the template of the settings, or else the one that fits the dataset."""
     if settings.prompt.template:
         return settings.prompt.template
-    if _examples(settings, ()):  # They show the format.
+    examples = _examples(settings, ())  # They show the format.
+    if roles.options:
+        asks_for_a_letter = settings.scorer in LETTER_SCORERS and not examples
+        return CHOICE_TEMPLATE if asks_for_a_letter else OPTIONS_TEMPLATE
+    if examples or settings.scoring.schema:
         return "{question}"
     if settings.scorer == "math":
         return MATH_TEMPLATE
     return GSM8K_TEMPLATE if "####" in (first_gold() or "") else "{question}"
 
 
-def first_gold_in(dataset: str, data: Data) -> str | None:
+def first_gold_in(dataset: str, settings: Settings) -> str | None:
     """Return the first record's gold answer. Of a built-in dataset's, its mark is enough."""
     if dataset in ("gsm8k", "practice"):
-        return None if data.answer_field == "" else "####"
+        return None if settings.data.answer_field == "" else "####"
     # An input may have a column for answers with nothing in it, so its first rows have to do.
-    first = itertools.islice(Dataset(dataset, data), FIRST_ROWS)
+    first = itertools.islice(Dataset(dataset, settings), FIRST_ROWS)
     return next((each.answer for each in first if not isinstance(each, BadRow)), None)
 
 
-def _examples_in(name: str, data: Data) -> list[Record]:
+def _examples_in(name: str, settings: Settings) -> list[Record]:
     """Leaving a bad example out would change every prompt, so it is refused."""
     examples = []
-    for each in Dataset(name, data):
+    for each in Dataset(name, settings):
         if isinstance(each, BadRow):
             raise InputError(str(each))
         examples.append(each)
@@ -66,7 +86,7 @@ def _examples_in(name: str, data: Data) -> list[Record]:
 def _examples(settings: Settings, scored: Sequence[Record]) -> list[Record]:
     prompt = settings.prompt
     if prompt.examples:
-        pool = _examples_in(prompt.examples, settings.data)
+        pool = _examples_in(prompt.examples, settings)
     elif settings.dataset == "practice":
         pool = practice_examples()
     elif prompt.shots:

@@ -18,6 +18,7 @@ from pytest_batchgpu.routes.requests import (
 )
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.text import abbreviate
+from pytest_batchgpu.workload.answer_schema import under_schema
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.template import Template, columns_named, with_columns
 
@@ -26,6 +27,8 @@ GSM8K_TEMPLATE = (
     '{question}\n\nWork through it step by step, then end with "#### " and the final number.'
 )
 MATH_TEMPLATE = "{question}\n\nWork through it step by step, and put the final answer in \\boxed{}."
+OPTIONS_TEMPLATE = "{question}\n\n{lettered_options}"
+CHOICE_TEMPLATE = OPTIONS_TEMPLATE + "\n\nAnswer with only the letter of the right option."
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 
 
@@ -37,6 +40,8 @@ class Prompter:
     chat: bool = True
     max_tokens: int | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    schema: Any = None
+    """The JSON Schema that answers are asked to fit."""
     keeps_model: bool = False
     """A record's request goes to the model that it names."""
     fills_in_requests: bool = True
@@ -60,7 +65,8 @@ class Prompter:
         defaults = self.fills_in_requests or not record.roles.is_batch
         if self.max_tokens or (defaults and body.keys().isdisjoint(LIMIT_FIELDS)):
             body = with_fields(body, {"max_tokens": self.max_tokens or DEFAULT_MAX_TOKENS})
-        return with_fields({"temperature": 0, **body} if defaults else body, self.sampling)
+        body = with_fields({"temperature": 0, **body} if defaults else body, self.sampling)
+        return body if self.schema is None else under_schema(body, self.schema)
 
     def defaults_for(self, record: Record) -> list[str]:
         """List what the record's request gets that neither it nor the settings asked for."""
@@ -96,6 +102,8 @@ class Prompter:
         known = {name.lower() for name in (*sent, roles.id, roles.answer) if name}
         if rest := [name for name in roles.columns if name and name.lower() not in known]:
             note += f" Not sent: {abbreviate(rest, 12)}."
+        if record.body is None and roles.has_turns and isinstance(record.row.get(*sent), list):
+            note += " Only the first turn is sent, as the later ones follow the model's replies."
         return [note]
 
     def _conversation(self, system: str | None, question: str) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def read_real_input(path: str, settings: Settings, prompter: Prompter) -> RealIn
     lengths: list[int] = []
     sample: list[Record] = []
     longest: list[tuple[int, int, Record]] = []
-    dataset = Dataset(path, settings.data, is_input=True)
+    dataset = Dataset(path, settings, is_input=True)
     bad = BadRows()
     sends_each_once = settings.job.command is None
     seen: set[int] = set()

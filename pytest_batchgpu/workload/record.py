@@ -14,10 +14,19 @@ class Roles(Struct, frozen=True):
     prompt: tuple[str, ...] = ()
     """The question is those that are filled in, with blank lines between. The first has to be."""
     answer: str | None = None
+    options: tuple[str, ...] = ()
+    """Those of a multiple-choice question: one with a list, or one for each."""
+    is_by_template: bool = False
+    """No column is the prompt's, so ``prompt`` has those that the template names."""
     columns: tuple[str, ...] = ()
     """All that its first rows have."""
     is_batch: bool = False
     """Its rows are the lines of an OpenAI Batch file."""
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether a list of texts is the user's turns, as in MT-Bench, and not one text's parts."""
+        return any(word in self.prompt[0].lower() for word in ("turn", "conversation", "dialog"))
 
 
 class Record(Struct, frozen=True):

@@ -52,5 +52,5 @@ class RowCheck:
 
 def _has_gold(settings: Settings) -> bool:
     with contextlib.suppress(InputError):  # The stages' dataset need not be here at night.
-        return first_gold_in(settings.dataset, settings.data) is not None
+        return first_gold_in(settings.dataset, settings) is not None
     return True

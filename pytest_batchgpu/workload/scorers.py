@@ -15,7 +15,9 @@ from pytest_batchgpu.routes.schemas import validator_for
 from pytest_batchgpu.routes.thoughts import visible_part
 from pytest_batchgpu.settings.schema import Scoring, Settings
 from pytest_batchgpu.text import did_you_mean, one_line
+from pytest_batchgpu.workload.answer_schema import read_schema
 from pytest_batchgpu.workload.math_scorer import math_scorer
+from pytest_batchgpu.workload.multiple_choice import letter_in
 from pytest_batchgpu.workload.numbers import (
     extract_number,
     format_number,
@@ -37,7 +39,7 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
     rules = _rules(options)
     if name not in (known := [*rules, "math", *extensions.installed("scorers")]):
         raise InputError(f"There is no scorer {name!r}. {did_you_mean(name, known)}")
-    for option, owner in (("pattern", "regex"), ("schema", "json")):
+    for option, owner in (("pattern", "regex"), ("schema", "json"), ("field", "json")):
         if getattr(options, option) is not None and name != owner:
             raise InputError(f'scoring.{option} is for scorer = "{owner}". Set that, or remove it.')
     if name not in rules:  # A package that has its own "math" keeps it.
@@ -52,8 +54,9 @@ def make_scorer(name: str, settings: Settings) -> Scorer:
         return Score(answer, answer is not None and answer == gold(record.answer))
 
     detail = options.pattern or (read_text(Path(options.schema)) if options.schema else "")
+    detail += options.field or ""
     version = f"{name} v{_VERSIONS.get(name, 1)} {fingerprint(detail) if detail else ''}".strip()
-    if name == "json":
+    if name == "json" and not options.field:
         return Scorer(version, score, gold, fields=_right_fields)
     return Scorer(version, score, gold)
 
@@ -77,7 +80,8 @@ def _rules(options: Scoring) -> dict[str, Callable[[], tuple[Reader, Reader]]]:
         "numeric": lambda: (_number(extract_number), _number(parse_gold)),
         "exact": lambda: (_exact, _exact),
         "regex": lambda: (_regex(options.pattern), _exact),
-        "json": lambda: (_json(options.schema), _canonical_json),
+        "choice": lambda: (letter_in, letter_in),
+        "json": lambda: _json_readers(options),
         "lm-eval-strict": lambda: (_lm_eval_strict, _lm_eval_form),
         "lm-eval-flexible": lambda: (_lm_eval_flexible, _lm_eval_form),
     }
@@ -122,16 +126,31 @@ def _right_fields(score: Score, record: Record) -> dict[str, bool] | None:
     return {name: given.get(name) == v for name, v in fields(record.answer).items()} or None
 
 
+def _json_readers(options: Scoring) -> tuple[Reader, Reader]:
+    whole = _json(options.schema)
+    if not (field := options.field):
+        return whole, _canonical_json
+
+    def read(output: str) -> str | None:
+        match parse_json(whole(output) or "null"):
+            case dict(fields) if field in fields:
+                value = fields[field]
+                return _as_a_cell(value if isinstance(value, str) else canonical(value))
+        return None
+
+    return read, _as_a_cell
+
+
+def _as_a_cell(text: str) -> str:
+    """A spreadsheet writes true as TRUE, and 2.5 as 2.50."""
+    is_a_truth = text.strip().lower() in ("true", "false")
+    return _canonical_json(text.lower() if is_a_truth else text) or text.strip()
+
+
 def _json(schema_file: str | None) -> Reader:
-    import jsonschema
     from referencing.exceptions import Unresolvable
 
-    try:
-        schema = parse_json(read_text(Path(schema_file))) if schema_file else {}
-        jsonschema.Draft202012Validator.check_schema(schema)
-    except (ValueError, jsonschema.SchemaError) as error:
-        raise InputError(f"{schema_file} is not a JSON schema: {one_line(str(error))}") from None
-    validator = validator_for(schema)
+    validator = validator_for(read_schema(schema_file) if schema_file else {})
 
     def read(output: str) -> str | None:
         text = visible_part(output).strip()

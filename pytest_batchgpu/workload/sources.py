@@ -90,8 +90,8 @@ def _hub_rows(name: str, config: str | None, split: str | None) -> Iterator[Row]
     except Exception as error:  # datasets lets through whatever its HTTP and file layers raise.
         raise InputError(
             f"Cannot load the dataset {name}, which is no file or folder here, from the Hub:"
-            f" {one_line(str(error), 500).rstrip('.')}. Check the name and the network, or pass"
-            " --gpu-dataset=FILE, or --gpu-dataset=practice, which needs no download."
+            f" {one_line(str(error), 500).rstrip('.')}. Check the name and the network, or name a"
+            " file. A stage can also use the dataset practice, which needs no download."
         ) from None
     for number, fields in enumerate(splits[split], 1):
         yield Row(f"{name}, row {number}", fields)

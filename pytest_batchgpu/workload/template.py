@@ -1,7 +1,8 @@
 """A prompt's template. A name in braces is a column, and any other brace is text.
 
 ``{question}`` and ``{prompt}`` stand for the record's question, whichever columns that is from. In
-a template that the user wrote, a column of that very name comes first.
+a template that the user wrote, a column of that very name comes first. ``{lettered_options}`` is a
+multiple-choice question's options, one to a line.
 """
 
 import re
@@ -15,12 +16,14 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.row import Row, is_blank
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.bad_rows import RowError
+from pytest_batchgpu.workload.multiple_choice import lettered
 from pytest_batchgpu.workload.record import Record
 
 _BRACES = re.compile(r"\{\{(?P<literal>\w[\w .-]*)\}\}|\{(?P<name>[^{}\n]+)\}")
 _NAME = re.compile(r"\w[\w .-]*")
 """Text like this in braces must name a column, so that a misspelt name is not sent as text."""
 _QUESTION = ("question", "prompt")
+_OPTIONS = "lettered_options"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Template:
         for name in self._names:
             if self._means_the_question(name, record):
                 used += record.roles.prompt
+            elif name == _OPTIONS:
+                used += record.roles.options
             elif (column := known.name_of([name])) is not None:
                 used.append(column)
         return list(dict.fromkeys(used))
@@ -80,6 +85,20 @@ class Template:
                 "prompt.template leaves out the record. Put {question} in it, in single braces."
             )
 
+    @property
+    def own_names(self) -> list[str]:
+        """The columns that it names, if it does not rely on one being the question."""
+        return [] if set(self._names) & set(_QUESTION) else self._names
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has nothing but columns, each perhaps after its name."""
+        return not re.sub(r"(?m)^(.*: )?\{.*\}$", "", self.text).strip()
+
+    @property
+    def shows_options(self) -> bool:
+        return _OPTIONS in self._names
+
     @cached_property
     def _names(self) -> list[str]:
         return [braces["name"].strip() for braces in _BRACES.finditer(self.text) if braces["name"]]
@@ -101,12 +120,15 @@ class Template:
                 return record.question
             placed = {row.name_of([each]) for each in self._names}
             return joined(row, (each for each in record.roles.prompt if each not in placed))
+        if name == _OPTIONS and record.roles.options:
+            return lettered(record)
         value = row.get(name)
         if isinstance(value, str | bytes):
             return text_in_cell(value, record.where)
         if not is_blank(value):
             return str(value)
-        if _columns_of(record).name_of([name]) in record.roles.prompt[1:]:  # It is optional.
+        optional = () if record.roles.is_by_template else record.roles.prompt[1:]
+        if _columns_of(record).name_of([name]) in optional:
             return ""
         if _columns_of(record).name_of([name]):
             raise RowError(record.where, f"prompt.template uses {{{name}}}, which is null here.")

@@ -13,8 +13,9 @@ from pytest_batchgpu.workload import gold
 from pytest_batchgpu.workload.bad_rows import LEFT_OUT, BadRows, usable
 from pytest_batchgpu.workload.dataset import Dataset
 from pytest_batchgpu.workload.models import uses_per_request_models
+from pytest_batchgpu.workload.multiple_choice import with_letters_for_gold
 from pytest_batchgpu.workload.practice import practice_records
-from pytest_batchgpu.workload.prompting import make_prompter, template_of
+from pytest_batchgpu.workload.prompting import LETTER_SCORERS, make_prompter, template_of
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.real_input import RealInput
 from pytest_batchgpu.workload.record import Record
@@ -73,14 +74,16 @@ def load_workload(settings: Settings) -> Workload:
         records, prompter, notes = _load_dataset(settings)
         # Sorting by a hash gives the same order in every version of Python and numpy.
         records.sort(key=lambda record: digest([settings.seed, record.id]))
-    scorer = make_scorer(settings.scorer or _default_scorer(records[0], prompter), settings)
+    scorer = make_scorer(
+        settings.scorer or _default_scorer(records[0], prompter, settings), settings
+    )
     gold.refuse_unusable_answers(records, scorer)
     return Workload(records, prompter, scorer, notes=notes)
 
 
 def _load_dataset(settings: Settings) -> tuple[list[Record], Prompter, list[str]]:
     """Return the records that can be sent, their prompter, and notes for the user."""
-    dataset = Dataset(settings.dataset, settings.data)
+    dataset = Dataset(settings.dataset, settings)
     items = list(dataset)
     if not items:
         raise InputError(f"The dataset {settings.dataset} is empty. Give it at least one record.")
@@ -91,6 +94,9 @@ def _load_dataset(settings: Settings) -> tuple[list[Record], Prompter, list[str]
     witness = settings.scorer in (None, "numeric", "math") and gold.has_decimal_commas(records)
     if witness and dataset.delimiter == ";":
         records = gold.with_decimal_points(records, witness)
+    first = records[0]
+    if first.roles.options and first.answer and _is_answered_by_letter(prompter, settings):
+        records = with_letters_for_gold(records)
     notes = [*dataset.source.notes, *prompter.describe(records[0]), *bad.notes(LEFT_OUT)]
     return records, prompter, notes
 
@@ -100,7 +106,14 @@ def models_named(records: Sequence[Record]) -> list[str]:
     return sorted({name for name in names if isinstance(name, str)})
 
 
-def _default_scorer(first: Record, prompter: Prompter) -> str:
+def _is_answered_by_letter(prompter: Prompter, settings: Settings) -> bool:
+    is_asked_for = prompter.template.shows_options and settings.scorer in LETTER_SCORERS
+    return is_asked_for or settings.scorer == "choice"
+
+
+def _default_scorer(first: Record, prompter: Prompter, settings: Settings) -> str:
+    if _is_answered_by_letter(prompter, settings):
+        return "choice"
     if first.answer is None:
         return "exact"
     is_json = first.answer.lstrip().startswith("{") and wants_json(prompter.body(first))
@@ -120,6 +133,7 @@ def _prompter(settings: Settings, records: Sequence[Record]) -> Prompter:
             f"{settings.dataset} holds whole requests, which are sent as they are."
             " Remove the [prompt] settings."
         )
-    prompter = make_prompter(settings, template_of(settings, lambda: records[0].answer), records)
+    template = template_of(settings, records[0].roles, lambda: records[0].answer)
+    prompter = make_prompter(settings, template, records)
     prompter.template.check(records[0], settings.data.prompt_field)
     return replace(prompter, keeps_model=uses_per_request_models(models_named(records), settings))

@@ -33,3 +33,9 @@ def test_a_label_is_bad_only_beside_answers_that_agree_on_another():
     assert not labels.is_cleared(asked_again("refund", "refund"))
     assert labels.fault_beside(asked_again(*["refund"] * 7, "other")) == "another label"
     assert labels.fault_beside(asked_again(*["refund", "other"] * 4)) is None
+
+
+def test_a_swap_between_two_spellings_of_one_answer_is_no_harm_to_be_seen():
+    texts = ['{"team": "billing"}', '{ "team":"billing" }', '{"team": "other"}'] * 30
+    labels, pairs = yardstick_of(texts)
+    assert labels.share_of_swaps_seen(pairs) == 1

@@ -31,6 +31,11 @@ sglang:token_usage{tp_rank="0"} 0.5"""
         (b'vllm:cache_config_info{block_size="16",kv_cache_size_tokens="900"} 1.0', 900),
         (b'vllm:cache_config_info{block_size="16",num_gpu_blocks="2588"} 1.0', 41408),
         (b'vllm:cache_config_info{block_size="16",num_gpu_blocks="None"} 1.0', None),
+        (
+            b'vllm:cache_config_info{engine="0",kv_cache_size_tokens="900"} 1.0\n'
+            b'vllm:cache_config_info{engine="1",kv_cache_size_tokens="900"} 1.0',
+            1800,
+        ),
         (b'sglang:max_total_num_tokens{tp_rank="0"} 5000.0', 5000),
     ],
 )

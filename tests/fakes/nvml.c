@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+enum { NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6 };
 typedef void *Handle;
 #define DEVICE(handle) ((int)(intptr_t)(handle) - 1)
 #define HANDLE(device) ((Handle)(intptr_t)((device) + 1))
@@ -37,7 +37,10 @@ int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int code) { return "scripted error"; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { return snprintf(text, size, "%lld.1", lookup(0, "driver")) < 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = lookup(0, "count"); return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) { *handle = HANDLE(index); return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
+    *handle = HANDLE(index);
+    return lookup(index, "closed") > 0 ? NO_PERMISSION : 0;
+}
 
 int nvmlDeviceGetUUID(Handle handle, char *text, unsigned size) {
     int device = DEVICE(handle);

@@ -31,7 +31,7 @@ class Script:
     like_vllm: bool = True
     """It has /metrics, and takes cache_salt."""
     like_sglang: bool = False
-    """Its figures have SGLang's names."""
+    """Its figures have SGLang's names, and its token ids the form of SGLang 1.0.1."""
     base: str = "/v1"
     key_header: str = "Authorization"
     refuses: list = field(default_factory=list)
@@ -238,6 +238,9 @@ class Server:
 
     async def complete(self, request):
         script, body = self.script, await request.json()
+        if script.like_sglang and body.get("stream") and body.get("return_token_ids"):
+            refusal = {"object": "error", "message": "return_token_ids is not supported"}
+            return web.json_response(refusal, status=400)
         if body.get("echo"):
             await asyncio.sleep(script.scoring_delay)
             return self.echo(body["prompt"])
@@ -312,7 +315,7 @@ class Server:
         chars = len(question) + sum(len(message["content"]) for message in earlier)
         read = min(chars // 4 + 1, script.reads_tokens or 10**9)
         usage = {"prompt_tokens": read, "completion_tokens": len(text) // 4 + 1}
-        if script.scores and body.get("return_token_ids"):
+        if script.scores and body.keys() & {"return_token_ids", "return_output_ids_in_sglext"}:
             spelled = sound if script.swaps_only_text else text
             usage["completion_tokens"] = len(spelled)
             body["ids"] = [*map(ord, question[: max(read, 24)])], [*map(ord, spelled)]
@@ -360,7 +363,9 @@ class Server:
         if not body.get("stream"):
             whole = {"object": "chat.completion", "choices": [choice("message", text, finish)]}
             whole["extra"] = json.loads("[" * self.script.nesting + "0" + "]" * self.script.nesting)
-            if "ids" in body:
+            if "ids" in body and self.script.like_sglang:
+                whole["sglext"] = {"input_ids": body["ids"][0], "output_ids": [body["ids"][1]]}
+            elif "ids" in body:
                 whole["prompt_token_ids"], whole["choices"][0]["token_ids"] = body["ids"]
             return web.json_response(whole | {"usage": usage, "model": body.get("model")})
         chunks = [
@@ -368,7 +373,10 @@ class Server:
             {"choices": [choice("delta", text[5:], finish)]},
             {"choices": [], "usage": usage},
         ]
-        if "ids" in body:
+        if "ids" in body and self.script.like_sglang:
+            ids = {"input_ids": body["ids"][0], "output_ids": [body["ids"][1]]}
+            chunks.insert(2, {"choices": [], "sglext": ids})
+        elif "ids" in body:
             chunks[0]["prompt_token_ids"], chunks[1]["choices"][0]["token_ids"] = body["ids"]
         events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
         return web.Response(text=events, content_type="text/event-stream")

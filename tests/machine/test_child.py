@@ -1,7 +1,9 @@
+import os
 import signal
 import sys
 from pathlib import Path
 
+import psutil
 import uvloop
 
 from pytest_batchgpu.machine.child import Child, SpawnOptions
@@ -94,3 +96,13 @@ def test_vllms_sockets_fit_under_a_long_temporary_folder(tmp_path):
     child = Child([sys.executable, "-c", BIND_AS_VLLM_DOES], spawn)
     assert uvloop.run(child.wait()) == 0, child.log_tail()
     uvloop.run(child.stop())
+
+
+def test_a_signal_to_the_guard_leaves_the_parent_its_grace(tmp_path):
+    child = Child(["sleep", "600"], SpawnOptions(tmp_path / "log"))
+    try:
+        wait_until(psutil.Process(child.pid).children)
+        os.kill(child.pid, signal.SIGTERM)
+        assert uvloop.run(child.wait(0.5)) is None
+    finally:
+        uvloop.run(child.stop())

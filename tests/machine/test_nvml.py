@@ -160,3 +160,9 @@ def test_this_machines_gpu_is_not_credited_to_a_remote_server(project, nvml, ser
     project.gate(**settings).expect(0)
     run = project.gate(server_is_local=False, **settings).expect(1, "Peak VRAM is unavailable")
     assert not any(sample["gpus"] for sample in read_jsonl(run.folder / "samples.jsonl"))
+
+
+def test_a_card_that_is_closed_to_us_has_no_number_in_cuda(project, nvml):
+    nvml.install(count=2).set(0, closed=1)
+    info, _ = probe(project, CUDA_VISIBLE_DEVICES="0")
+    assert [gpu["uuid"] for gpu in info["gpus"]] == ["GPU-001-fake"]

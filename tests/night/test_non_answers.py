@@ -1,9 +1,11 @@
 """A stage, batchgpu run and batchgpu audit agree on what is no answer."""
 
+import json
+
 import pytest
 
 from tests.fakes.scripted import chat
-from tests.night.batches import as_version_0_1_saved_it
+from tests.night.batches import as_version_0_1_saved_it, batch
 from tests.support import read_jsonl, stages
 
 TOOL = {"type": "function", "function": {"name": "file", "parameters": {"type": "object"}}}
@@ -73,3 +75,13 @@ def test_non_answers_that_an_earlier_version_saved_as_done_are_done_again(projec
 
     run(server := scripted()).expect(0, "redoes 1 saved row", "8 done")
     assert server.prompts == ["Row 3"]
+
+
+def test_a_failed_line_never_has_a_status_that_reads_as_success(project, scripted, run):
+    project.write("in.jsonl", batch(3))
+    run(scripted(lambda prompt, _: chat("" if " 1 " in prompt else prompt)), "--attempts=1").expect(
+        1
+    )
+    rows = read_jsonl(project.path / "out.jsonl")
+    assert [row["response"]["status_code"] for row in rows] == [200, 502, 200]
+    assert json.loads(project.batchgpu("status", "out.jsonl", "--json").output)["invalid"] == 1

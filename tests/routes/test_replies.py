@@ -277,3 +277,17 @@ ANY_JSON = st.recursive(
 def test_any_reply_is_an_answer_or_has_a_fault(route, reply):
     found = read_reply(route, TOOLS | JSON, reply)
     assert found.fault or text_of(found.choices[0]).strip()
+
+
+def test_sglangs_rankings_and_scores():
+    ranked = [{"score": 0.9, "index": 1, "document": "b"}, {"score": 0.2, "index": 0}]
+    pair = {"query": "q", "documents": ["a", "b"]}
+    for route in (RERANK, None):
+        assert read_reply(route, pair, ranked).numbers.rows.tolist() == [[0.2], [0.9]]
+    assert "1 of 2" in read_reply(RERANK, pair, ranked[:1]).fault
+
+    items = {"query": "q", "items": ["a", "b"], "label_token_ids": [7, 8]}
+    scored = {"object": "scoring", "scores": [[0.1, 0.9], [0.6, 0.4]]}
+    for route in (SCORE, None):
+        assert read_reply(route, items, scored).numbers.rows.tolist() == scored["scores"]
+    assert "1 of 2" in read_reply(SCORE, items, {"scores": [[0.1, 0.9]]}).fault

@@ -40,3 +40,21 @@ def test_an_azure_deployment_by_its_url(project, serve, ending):
         "run", "--config=pyproject.toml", "--input=in.jsonl", "--output=out.jsonl", env=env
     ).expect(0)
     assert len(read_jsonl(project.path / "out.jsonl")) == 5
+
+
+@pytest.mark.parametrize("base", ["/api/paas/v4", "/v1beta/openai"])
+def test_a_base_url_with_a_version_of_its_own(project, serve, base):
+    project.write("in.jsonl", batch(2))
+    files = ["--input=in.jsonl", "--output=out.jsonl", "--model=m", "--patience=2s"]
+    project.batchgpu("run", *files, f"--url={serve(base=base).origin}{base}").expect(0)
+
+
+def test_a_proxy_that_is_not_used_is_named(project):
+    env = {"HTTPS_PROXY": "http://127.0.0.1:2", "NO_PROXY": "", "no_proxy": ""}
+    project.gate(url="https://127.0.0.1:1", env=env).expect(1, "HTTPS_PROXY is set")
+
+
+def test_sglang_gives_token_ids_in_its_own_way(project, serve):
+    server = serve(like_sglang=True, scores=True, slips=[8, 0.5])
+    run = project.gate(url=server.url, stage=stages((60, 4), (60, 16)))
+    assert ("fidelity", 2) in run.expect(1, "By token scores").failed

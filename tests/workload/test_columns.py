@@ -95,3 +95,18 @@ def test_a_name_that_could_mean_either_column_is_refused(project, read):
     settings = {"data": {"prompt_field": "text"}, "prompt": {"template": "Sum up: {question}"}}
     with pytest.raises(InputError, match=r"could be the column question.*Write \{text\}"):
         read(project.write("in.jsonl", [BOTH]), **settings)
+
+
+@both
+@pytest.mark.parametrize("name", ["d.csv", "d.jsonl"])
+def test_a_template_that_names_its_columns_needs_no_prompt_field(project, read, name):
+    rows = [{"Subject": "", "Body": "Late."}, {"Subject": "Bill", "Body": "Twice."}]
+    file = project.write(name, rows if "json" in name else "Subject,Body\n,Late.\nBill,Twice.\n")
+    assert read(file, prompt={"template": "{subject}: {Body}"})[0] == [": Late.", "Bill: Twice."]
+
+
+@both
+def test_a_list_of_texts_is_turns_or_the_parts_of_one_text(project, read):
+    prompts, notes = read(project.write("d.jsonl", [{"turns": ["Plan it.", "Now cheaper."]}]))
+    assert (prompts, "Only the first turn" in notes) == (["Plan it."], True)
+    assert read(project.write("d.jsonl", [{"text": ["One.", "Two."]}]))[0] == ["One.\n\nTwo."]

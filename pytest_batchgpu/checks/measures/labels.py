@@ -188,6 +188,11 @@ def _fields(text_pairs: Sequence[TextPair]) -> list[Field]:
     return sorted(found, key=lambda each: -each.changed.mean)
 
 
+def say_the_same(first: str, second: str) -> bool:
+    """Whether two answers differ at most in form, as in a label's case or the spaces in JSON."""
+    return first == second or (not sketch_in(first) and _values_in(first) == _values_in(second))
+
+
 def _values_in(text: str) -> dict[str, str]:
     if sketch := sketch_in(text):
         best = {_BEST: str(sketch.ranking[0])} if sketch.ranking else {}

@@ -8,10 +8,13 @@ import socket
 import ssl
 import string
 from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from pytest_batchgpu.settings.secrets import basic_login
 
 _AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
+_OWN_VERSION = re.compile(r"/v\d+[a-z0-9]*(/openai)?$")
+"""As in /api/paas/v4 and /v1beta/openai."""
 _HEADERS = {
     "Content-Type": "application/json",
     "User-Agent": "pytest-batchgpu",  # Common firewall rules refuse a request without one.
@@ -35,7 +38,7 @@ class Endpoint:
         self.deployment = deployment[1] if deployment else None
         """The name of the Azure deployment that the URL leads to."""
         self._root = base.removesuffix("/v1")
-        is_whole = deployment or (base and base != path)
+        is_whole = deployment or (base and base != path) or _OWN_VERSION.search(base)
         self._base = base if is_whole else f"{self._root}/v1"
         self._query = f"?{parts.query}" if parts.query else ""
         self.url_has_secrets = bool(parts.query or basic_login(parts))
@@ -55,6 +58,17 @@ class Endpoint:
     @property
     def is_azure(self) -> bool:
         return self.deployment is not None or self.host.endswith(".azure.com")
+
+    @property
+    def proxy_hint(self) -> str:
+        """Return a sentence to add if another client would have gone through a proxy."""
+        scheme = "https" if self.tls else "http"
+        if scheme not in getproxies() or proxy_bypass(self.host):
+            return ""
+        return (
+            f" {scheme.upper()}_PROXY is set, and is not used: a proxy would distort the timings."
+            " Run this where the server can be reached directly, or through a tunnel."
+        )
 
     async def connect(
         self, protocol: asyncio.Protocol, timeout_s: float, address: str | None = None

@@ -14,6 +14,8 @@ _RUNNING = (
 _WAITING = (b"vllm:num_requests_waiting", b"sglang:num_queue_reqs", b"llamacpp:requests_deferred")
 _KV_CACHE = (b"vllm:kv_cache_usage_perc", b"sglang:token_usage")
 _PREEMPTIONS = (b"vllm:num_preemptions_total", b"sglang:num_retracted_requests_total")
+_CACHE_CONFIG = b"vllm:cache_config_info"
+_SGLANG_CACHE = b"sglang:max_total_num_tokens"
 _ONE_PRIORITY = re.compile(rb'[{,]priority="[^"]')
 """SGLang publishes each priority's part of a gauge beside the total, whose label is empty."""
 _RANK_IN_AN_ENGINE = re.compile(rb'\b(?:tp|pp|moe_ep)_rank="\d+"')
@@ -39,17 +41,24 @@ def parse_gauges(page: bytes) -> Gauges | None:
 
 def parse_cache_config(page: bytes) -> dict[str, str]:
     """Return the configuration of vLLM's cache, as text."""
-    labels = next((labels for labels, _ in _series(page, b"vllm:cache_config_info")), b"")
-    return dict(re.findall(r'(\w+)="([^"]*)"', labels.decode(errors="replace")))
+    labels = next((labels for labels, _ in _series(page, _CACHE_CONFIG)), b"")
+    return _named(labels)
 
 
 def parse_cache_tokens(page: bytes) -> int | None:
-    """Return how many tokens the server's KV cache holds, if the page says."""
-    if labels := parse_cache_config(page):
-        config = {name: int(v) for name, v in labels.items() if re.fullmatch(r"[0-9]{1,15}", v)}
-        blocks = config.get("num_gpu_blocks", 0) * config.get("block_size", 0)  # Older versions.
-        return config.get("kv_cache_size_tokens") or blocks or None
-    return round(sum(_values(page, (b"sglang:max_total_num_tokens",)))) or None
+    """Return how many tokens the KV caches of all the server's engines hold, if the page says."""
+    sizes = {}
+    for labels, _ in _series(page, _CACHE_CONFIG):
+        config = {n: int(v) for n, v in _named(labels).items() if re.fullmatch(r"[0-9]{1,15}", v)}
+        if size := config.get("kv_cache_size_tokens"):
+            sizes[config.get("engine")] = size
+        else:  # Older versions give each engine the blocks of all.
+            return config.get("num_gpu_blocks", 0) * config.get("block_size", 0) or None
+    return sum(sizes.values()) or round(sum(_values(page, (_SGLANG_CACHE,)))) or None
+
+
+def _named(labels: bytes) -> dict[str, str]:
+    return dict(re.findall(r'(\w+)="([^"]*)"', labels.decode(errors="replace")))
 
 
 def _values(page: bytes, names: tuple[bytes, ...]) -> list[float]:

@@ -27,6 +27,8 @@ def as_json(choice: Choice, index: int, *, chat: bool) -> Body:
     if not chat:
         return ending | {"text": choice.text}
     message: Body = {"role": "assistant", "content": choice.text}
+    if choice.thought:
+        message["reasoning_content"] = choice.thought
     if choice.tool_calls:
         message["tool_calls"] = [
             {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call}

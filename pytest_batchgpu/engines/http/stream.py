@@ -48,6 +48,7 @@ class _Chunk(Struct, gc=False):
     object: str | None = None
     model: Any = None
     prompt_token_ids: list[int] | None = None
+    sglext: Any = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -84,6 +85,8 @@ def assemble(
         whole["prompt_token_ids"] = _first(each.prompt_token_ids for each in holders)
         choices[0]["token_ids"] = [id_ for part in parts[0] for id_ in part.token_ids or ()]
         choices[0]["logprobs"] = [part.logprobs for part in parts[0] if part.logprobs] or None
+    if b'"output_ids"' in stream:
+        whole["sglext"] = _first(chunk.sglext for chunk in reversed(chunks))
     reply = Reply(0 if failure else 200, msgspec.json.encode(whole), failure=failure)
     first = _first(data for data, c in zip(messages, chunks, strict=False) if _has_a_token(c))
     if isinstance(first, bytes):
@@ -112,15 +115,18 @@ def _chunks(messages: Sequence[bytes | ErrorEvent]) -> tuple[list[_Chunk], str |
 
 def _choice(index: int, parts: list[_Part], *, chat: bool) -> Body:
     words: list[str] = []
+    thoughts: list[str] = []
     calls: list[dict[str, Any]] = []
     for part in parts:
         delta = part.delta or part.message or _NO_DELTA
         if said := delta.content or part.text:
             words.append(said if isinstance(said, str) else text_in(said))
+        if thought := delta.reasoning or delta.reasoning_content:
+            thoughts.append(thought)
         if delta.tool_calls or delta.function_call:
             calls += delta.tool_calls or [delta.function_call or {}]
     last = _first(part for part in reversed(parts) if part.finish_reason) or _Part()
-    choice = Choice("".join(words), _joined_calls(calls), last.finish_reason)
+    choice = Choice("".join(words), _joined_calls(calls), last.finish_reason, "".join(thoughts))
     stops = {"stop_reason": last.stop_reason, "matched_stop": last.matched_stop}
     named = {name: stop for name, stop in stops.items() if stop is not UNSET}
     return as_json(choice, index, chat=chat) | named

@@ -1,0 +1,1 @@
+"""``batchgpu init``: starting settings, from a data file or from a saved run."""
