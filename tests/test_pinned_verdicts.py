@@ -92,4 +92,6 @@ def test_a_night_that_was_killed_goes_on_under_its_rehearsal(project, serve, sav
     project.batchgpu("run", rehearsal, *files, f"--url={server.url}").expect(0, "12 done")
     rows = pyarrow.parquet.read_table(project.path / "answers.parquet").to_pylist()
     assert list(map(is_right, rows)) == [True] * 12
-    assert server.stats["count"] == 5 + 1  # The rest, and a canary.
+    status = json.loads(project.batchgpu("status", "answers.parquet", "--json").output)
+    checks = status["verification"]["checked"]["asking again"] + status["rehearsed"]["canaries"]
+    assert (status["changes"]["kept"], server.stats["count"] - checks) == (7, 5)

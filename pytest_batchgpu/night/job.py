@@ -145,6 +145,7 @@ class _Job:
                 self.console.say(f"The rows so far are in {partial}.")
             return
         self._status.take(self._delivery.deliver(), spec.settings.limits)
+        self._status.commonest_error = self._journal.commonest_error()
         if verified_by:
             take_the_bound(self._status, verified_by)
             verified_by.settle()

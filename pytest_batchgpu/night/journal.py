@@ -8,6 +8,7 @@ import contextlib
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import numpy as np
 from pytest_batchgpu.errors import InputError, SaveError, saving
 from pytest_batchgpu.files.appending import open_locked, sync_folder, write_all
 from pytest_batchgpu.night.input import BatchInput, Entry
-from pytest_batchgpu.night.progress import TODO, Progress
+from pytest_batchgpu.night.progress import FAILED, TODO, Progress
 from pytest_batchgpu.night.recipe import AS_THEY_ARE
 from pytest_batchgpu.night.results import (
     SavedResult,
@@ -27,9 +28,11 @@ from pytest_batchgpu.night.results import (
 )
 from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Reply
+from pytest_batchgpu.text import one_line
 from pytest_batchgpu.workload.keys import TAG, ResultId
 from pytest_batchgpu.workload.order import Positions
 
+_ERRORS_TO_COUNT = 1000
 _OURS = f'{{"id":"{TAG}_'.encode()
 
 
@@ -114,6 +117,11 @@ class Journal(Progress):
 
     def result_at(self, position: int) -> SavedResult:
         return decode_result(self.line_at(position))
+
+    def commonest_error(self) -> str | None:
+        failed = np.flatnonzero(np.frombuffer(self.states, np.uint8) == FAILED)[:_ERRORS_TO_COUNT]
+        errors = Counter(self.result_at(each).error["message"] for each in failed.tolist())
+        return one_line(max(errors, key=errors.__getitem__), 300) if errors else None
 
     def withdraw(self, positions: Collection[int]) -> None:
         """Remove rows, so that they are done again."""

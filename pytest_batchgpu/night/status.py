@@ -84,6 +84,8 @@ class Status(Totals, kw_only=True):
     commonest_share: float | None = None
     faults: list[str] = field(default_factory=list)
     """The limits that the answers miss. These three are known once the job has finished."""
+    commonest_error: str | None = None
+    """Among the first failed rows of a finished job."""
     changes: Changes | None = None
     """How the input differed from the saved rows, at the latest start."""
     bounds: Bounds = field(default_factory=Bounds)
@@ -150,6 +152,8 @@ class Status(Totals, kw_only=True):
         if then and then.invalid_first_tries:
             first = _share(then.invalid_first_tries, then.first_tries, then.invalid_share)
             yield f"Invalid at the first try: {first}"
+        if self.commonest_error:
+            yield f"The commonest error: {self.commonest_error.rstrip('.')}."
         if self.refusal_share is not None:
             yield shares_line(self.refusal_share, self.commonest_share)
         if self.worked_s:

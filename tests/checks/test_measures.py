@@ -1,9 +1,9 @@
 """A measure that is added to the table is judged wherever answers are compared."""
 
 from pytest_batchgpu.checks import compare, fidelity
-from pytest_batchgpu.checks.canaries import Controls
 from pytest_batchgpu.checks.measures.definition import Measure
 from pytest_batchgpu.checks.verdicts import decide
+from pytest_batchgpu.checks.yardstick import Yardstick
 from pytest_batchgpu.cli import main
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -29,6 +29,7 @@ def test_one_new_row_reaches_a_stage_a_baseline_the_tuner_and_the_night(saved_ru
         for folder, number in [(old, 2), (new, 1), (new, 2)]
     )
     rehearsed = answers(["Yes."] * 20)
+    pairs = rehearsed.beside(rehearsed)
 
     def failures():
         return [
@@ -36,7 +37,7 @@ def test_one_new_row_reaches_a_stage_a_baseline_the_tuner_and_the_night(saved_ru
             fidelity(first).failed,
             main(["compare", str(old), str(new), "--set=gates.max_accuracy_drop=50%"]) == 1,
             "reworded" in judge_quality(control, last, control.run.settings).loss.message,
-            Controls(rehearsed, rehearsed, greedy=True).fault("0", "Yes") is not None,
+            Yardstick(pairs, pairs, {}).fault(pairs[0]._replace(after="Yes")) is not None,
         ]
 
     assert not any(failures())

@@ -89,7 +89,8 @@ def test_an_engine_that_is_equally_wrong_everywhere_fails_all_three(project, ser
     for _start in range(2):
         project.batchgpu("run", f"--input={data}", "--output=o.csv", f"--url={url}").expect(1, why)
     project.batchgpu("status", "o.csv").expect(0, why)
-    project.batchgpu("audit", f"--input={data}", "--output=o.csv").expect(1, why, "Not clean")
+    audit = project.batchgpu("audit", f"--input={data}", "--output=o.csv")
+    audit.expect(1, "40 failed" if why == "loop" else why, "Not clean")  # A loop fails its row.
 
 
 @pytest.mark.parametrize(

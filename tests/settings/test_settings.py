@@ -89,7 +89,8 @@ def test_assignments_take_toml_or_plain_text():
         (["url=http://a", "reuse=true"], "fresh engines"),
         (["engine=openai"], "needs a server"),
         (["engine_command=serve"], "has no {port}"),
-        (["sampling.n=2"], "set by the run itself"),
+        (["sampling.stream=true"], "set by the run itself"),
+        (["sampling.n=2"], "needs samples that can differ"),
     ],
 )
 def test_wrong_settings_name_the_cause(assignments, message):
