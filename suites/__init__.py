@@ -1,1 +1,1 @@
-"""The built-in gates. Copy one to write your own: docs/gates.md shows how."""
+"""The built-in gates. Copy one to write your own: docs/api.md shows how."""

@@ -27,7 +27,7 @@ def test_every_setting_is_documented_and_no_other():
         for row in re.findall(r"^\| (`[a-z_.0-9`, ]+`) \|", text, re.M)
         for key in re.findall("`(.+?)`", row)
     }
-    assert named - {"numeric", "exact", "regex", "json", "math"} == keys
+    assert named == keys
 
 
 def test_every_gate_has_a_check_a_suite_and_a_rule():

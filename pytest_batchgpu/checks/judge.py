@@ -89,7 +89,7 @@ class Judge:
         return (finding.margin and finding.is_claimed and self.level_of_bounds) or self.level
 
     def _decide(self, found: Finding, level: float) -> Verdict:
-        """Take the first row that fits in the table of docs/verdicts.md."""
+        """Take the first row that fits in the table of docs/concepts.md."""
         margin = found.margin.size_in(self.limits) if found.margin else None
         verdict = Verdict(
             verdict="pass",

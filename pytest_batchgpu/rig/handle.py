@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 class EngineHandle:
-    """A started engine. docs/fixtures.md lists its public part."""
+    """A started engine. docs/api.md lists its public part."""
 
     info: EngineInfo
     start_s: float

@@ -20,7 +20,7 @@ MODES = {REUSE: "on one warm engine", RELOAD: "on a fresh engine for each chunk"
 
 
 class StudyMode(Struct, kw_only=True):
-    """One column of the study's table. docs/reuse-or-reload.md defines each figure."""
+    """One column of the study's table. docs/tune.md defines the figures."""
 
     wall_clock_s: float
     model_loads: int
