@@ -94,4 +94,7 @@ def test_a_night_that_was_killed_goes_on_under_its_rehearsal(project, serve, sav
     assert list(map(is_right, rows)) == [True] * 12
     status = json.loads(project.batchgpu("status", "answers.parquet", "--json").output)
     checks = status["verification"]["checked"]["asking again"] + status["rehearsed"]["canaries"]
-    assert (status["changes"]["kept"], server.stats["count"] - checks) == (7, 5)
+    assert (status["changes"]["kept"], server.stats["count"] - checks) == (
+        7,
+        5 + 1,
+    )  # One asks for token ids.

@@ -2,13 +2,15 @@
 
 import functools
 import importlib.resources
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import msgspec
 
-from pytest_batchgpu import checks
+from pytest_batchgpu import checks, units
+from pytest_batchgpu.checks.findings import ACCURACY_DROP, BAD_RECORDS
 from pytest_batchgpu.evidence.reader import read_samples
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.samples import Thinned
@@ -25,6 +27,13 @@ from pytest_batchgpu.text import escape_controls
 _PAGE = importlib.resources.files("pytest_batchgpu.report") / "page"
 _PLOTLY = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
 _PIECE_CHARS = 2**16
+
+
+class _Bound(NamedTuple):
+    what: str
+    most: str
+    note: str
+    is_within_margin: bool = False
 
 
 def write_html(folder: Path, run: Run, report: Report) -> None:
@@ -50,6 +59,7 @@ def write_html(folder: Path, run: Run, report: Report) -> None:
         sections,
         report=report,
         run=run,
+        bounds=list(_bounds_of(report, run)),
         checks=checks,
         gate_names=list(dict.fromkeys(gate.name for gate in report.verdicts)),
         tables=tables(report),
@@ -60,6 +70,19 @@ def write_html(folder: Path, run: Run, report: Report) -> None:
         changed=changed,
         most_changed=most_changed_answers(run, folder),
     )
+
+
+def _bounds_of(report: Report, run: Run) -> Iterator[_Bound]:
+    for margin, what, spell, needs in [
+        (ACCURACY_DROP, "Drop in accuracy", units.points, "gold answers, and two batch sizes"),
+        (BAD_RECORDS, "Swapped, corrupt or looping records", units.at_most, "two batch sizes"),
+    ]:
+        size = margin.size_in(run.settings.limits)
+        if (bound := getattr(report.bounds, margin.name)) is None:
+            yield _Bound(what, "not measured", f"It needs {needs}.")
+        else:
+            note = f"At 95% confidence. The aim is {spell(size)}."
+            yield _Bound(what, f"at most {spell(bound)}", note, bound <= size)
 
 
 def write_page(

@@ -55,6 +55,8 @@ def test_a_full_report_draws_every_chart_and_shows_exact_values(project, nvml, v
 
     page = visit(run)
     assert page.locator("h1").inner_text() == "PASS"
+    shown = page.locator("header .bounds strong").all_inner_texts()
+    assert [text in run.report["reason"] for text in shown] == [True, True]
     assert {
         "Against batch size",
         "Over time",
