@@ -94,7 +94,5 @@ def test_a_night_that_was_killed_goes_on_under_its_rehearsal(project, serve, sav
     assert list(map(is_right, rows)) == [True] * 12
     status = json.loads(project.batchgpu("status", "answers.parquet", "--json").output)
     checks = status["verification"]["checked"]["asking again"] + status["rehearsed"]["canaries"]
-    assert (status["changes"]["kept"], server.stats["count"] - checks) == (
-        7,
-        5 + 1,
-    )  # One asks for token ids.
+    assert status["changes"]["kept"] == 7
+    assert server.stats["count"] == 5 + checks + 1  # One asks whether it gives token ids.

@@ -2,9 +2,11 @@
 
 import re
 import statistics
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.row import Row, as_id, is_blank
 from pytest_batchgpu.night.columns import ADDED
 from pytest_batchgpu.settings.schema import Settings
@@ -120,11 +122,22 @@ def _gold(table: Table, given: Settings, properties: dict[str, Any]) -> tuple[Pr
             if name == usual:
                 return found, []
         elif labels and all(label in (template or label) for label in labels):
+            _refuse_two_spellings(labels, column)
             either = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
             found["scorer"] = Proposal("regex", "an answer is the last label that it names")
             found["scoring.pattern"] = Proposal(rf"(?<!\w)({either})(?!\w)", "")
             return found, labels
     return {}, []
+
+
+def _refuse_two_spellings(labels: Sequence[str], column: str) -> None:
+    first: dict[str, str] = {}
+    for label in labels:
+        plain = unicodedata.normalize("NFKC", label).casefold().strip(".")
+        if first.setdefault(plain, label) != label:
+            raise InputError(
+                f"The column {column} has both {first[plain]!r} and {label!r}. Spell them one way."
+            )
 
 
 def _is_a_label(field: object) -> bool:

@@ -80,12 +80,13 @@ def with_letters_for_gold(records: Sequence[Record]) -> list[Record]:
     for record in records:
         options = options_of(record)
         gold = str(record.answer).strip()
+        number = gold.removesuffix(".0")  # As pandas saves a column with gaps.
         own_labels = _labels_of(record) or {letter: letter for letter in options}
         letters = {
             "letters": own_labels.get(gold.strip("().").upper()),
             "texts": {text.strip(): letter for letter, text in options.items()}.get(gold),
-            "from 0": {str(LETTERS.index(letter)): letter for letter in options}.get(gold),
-            "from 1": {str(LETTERS.index(letter) + 1): letter for letter in options}.get(gold),
+            "from 0": {str(LETTERS.index(letter)): letter for letter in options}.get(number),
+            "from 1": {str(LETTERS.index(letter) + 1): letter for letter in options}.get(number),
         }
         readings = {name: found for name, found in readings.items() if letters[name]}
         if not readings:

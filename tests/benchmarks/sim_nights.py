@@ -1,11 +1,10 @@
 """``batchgpu run`` on the simulated L4. It needs the variables of ``tox -e sim``.
 
-``sim_nights prefixes`` races ``vllm run-batch``. ``sim_nights tokens`` runs verified nights on a
-healthy engine, and on one that writes one wrong token in 3,000.
+``sim_nights prefixes`` races ``vllm run-batch``. ``sim_nights tokens`` begins a verified night on
+an engine that writes one wrong token in 3,000, and finishes it on a healthy one.
 """
 
 import itertools
-import json
 import os
 import random
 import shlex
@@ -16,7 +15,7 @@ from tests.support import DATA, read_jsonl, stages
 
 MODEL = "Qwen/Qwen2.5-7B-Instruct"
 WORDS = "the order my was late and card charged twice please help with a refund for this item"
-RECORDS = 20_000
+RECORDS = 4000
 CUT = ["--set=gates.max_truncated=1"]
 
 
@@ -54,7 +53,15 @@ def tokens(project):
     fault = f"--set=engine_args.additional_config={{wrong_tokens={1 / 3000},above=0}}"
     for options in ([fault], []):
         print(project.batchgpu(*job, *options), flush=True)
-        print(json.loads(project.batchgpu("status", "out.jsonl", "--json").output), flush=True)
+    saved = [row["output"] for file in DATA.glob("outputs/*405b*") for row in read_jsonl(file)]
+    for name in ("out.jsonl.suspect", "out.jsonl"):
+        texts = [text_in(row) for row in read_jsonl(project.path / name)]
+        bad = sum(not any(each.startswith(text) for each in saved) for text in texts)
+        print(f"{name}: {bad} of {len(texts):,} answers are not the simulated model's own.")
+
+
+def text_in(row):
+    return row.get("output") or row["response"]["body"]["choices"][0]["message"]["content"]
 
 
 with scratch_project() as scratch:

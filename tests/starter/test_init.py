@@ -94,6 +94,7 @@ def test_a_batch_file_that_names_one_adapter(project, serve):
             {"answer_field": None, "prompt_field": None},
             None,
         ),
+        ([*TICKETS, TICKETS[0] | {"Team": "Billing"}], [], {"answer_field": None}, None),
         (TICKETS, ["--set=data.id_field=Body"], {"id_field": "Body"}, "regex"),
         (
             [{"id": 1, "question": f"{n}+1?", "answer": n + 1} for n in range(9)],

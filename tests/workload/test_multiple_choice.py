@@ -19,7 +19,7 @@ def load(project, options, golds, **settings):
     [
         (dict(zip("ABCD", [*COLOURS, ""], strict=True)), "ABC"),
         (dict(zip(["option_1", "option_2", "option_3"], COLOURS, strict=True)), [1, 2, 3]),
-        ({"choices": COLOURS}, [0, 1, 2]),
+        ({"choices": COLOURS}, [0, 1.0, 2]),
         ({"choices": '["red", "green", "blue"]'}, COLOURS),
         ({"options": ["A)red", "B) green", "(C) blue"]}, ["(a)", "b", "C."]),
         ({"options": dict(zip("ABC", COLOURS, strict=True))}, "ABC"),
