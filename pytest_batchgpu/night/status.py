@@ -213,11 +213,11 @@ class Status(Totals, kw_only=True):
         return found
 
     def _against_the_forecast(self) -> str:
-        if not (self.rehearsed and self.rehearsed.forecast_s and self.records):
+        if not (self.rehearsed and self.rehearsed.forecast_s and self.records and self.done):
             return ""
         expected = self.rehearsed.forecast_s * (self.done + self.failed) / self.records
-        off = f" ({self.worked_s / expected - 1:+.0%})" if expected else ""
-        return f", against a forecast of {units.duration(expected)}{off}"
+        off = self.worked_s / expected - 1
+        return f", against a forecast of {units.duration(expected)} ({off:+.0%})"
 
     def _margin(self, finish: datetime) -> str:
         if self.deadline is None:
