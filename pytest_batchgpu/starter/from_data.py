@@ -9,9 +9,7 @@ import msgspec
 import tomlkit
 
 from pytest_batchgpu.engines.listing import with_a_listed_model
-from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import BatchGpuError, InputError
-from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.table import request_for
 from pytest_batchgpu.settings.paths import make_portable
 from pytest_batchgpu.settings.schema import DEFAULT_STAGES, Settings
@@ -62,15 +60,19 @@ class FromData:
         for note in workload.notes:
             self._say(note)
         records = workload.records[:_SHOWN]
-        info, answers = self._ask() or (None, [])
+        plans = self.settings.stage == DEFAULT_STAGES
+        wanted = min(len(workload), DEFAULT_STAGES[2].batch_size)
+        answers, cap = self._ask(wanted if plans else 0) or ([], None)
         for record, answer in itertools.zip_longest(records, answers):
             self._say(f"\n{preview(record.id, workload.request(record))}")
             if answer:
                 self._say(first_answers.shown(answer, record, workload))
         if "data.prompt_field" in self._proposals and workload.prompter.template.is_bare:
             self._say("\nThe prompt asks for nothing yet. Add your instruction to prompt.template.")
-        if self.settings.stage == DEFAULT_STAGES:
-            stages = _stages(len(workload), info.slots if info else None)
+        if plans:
+            if cap and cap < wanted:
+                self._say(f"\nThe engine runs {cap} records at once, so the stages stop there.")
+            stages = _stages(len(workload), min(wanted, cap or wanted))
             self.settings = override(self.settings, [assignment("stage", stages)])
 
     def text(self, folder: Path) -> str:
@@ -114,7 +116,7 @@ class FromData:
         proposed = [assignment(key, each.value) for key, each in self._proposals.items()]
         self.settings = override(self._given, proposed)
 
-    def _ask(self) -> tuple[EngineInfo, list[Answer]] | None:
+    def _ask(self, batch_size: int) -> first_answers.FirstLook | None:
         """A model that cannot load here may well be meant for another machine."""
         given = self._given
         workload = self._workload
@@ -125,7 +127,8 @@ class FromData:
         if not given.url:
             self._say(f"Loading {given.model or 'the model'}, to show its first answers.")
         try:
-            return first_answers.ask(with_one_of(workload.own_models, settings), requests)
+            settings = with_one_of(workload.own_models, settings)
+            return first_answers.ask(settings, requests, batch_size)
         except BatchGpuError as error:
             if given.url:
                 raise
@@ -155,11 +158,10 @@ def _dotted(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _stages(available: int, slots: int | None) -> list[dict[str, object]]:
+def _stages(available: int, largest: int) -> list[dict[str, object]]:
     """Return the default plan's first three stages, fitted to the data and to the server."""
     first, second, third = DEFAULT_STAGES[:3]
     records = min(available, third.records)
-    largest = min(third.batch_size, slots or records, records)
     control = min(second.batch_size, max(1, largest // 4))
     return [
         {"records": min(records, first.records), "batch_size": min(first.batch_size, control)},

@@ -150,3 +150,10 @@ def test_a_model_for_another_machine_is_written_down_all_the_same(project):
     init = project.batchgpu("init", "d.csv", "--model=m", "--set=engine_python=/absent")
     init.expect(0, "No answers are shown")
     assert settings_in(project)["model"] == "m"
+
+
+@pytest.mark.parametrize(("slots", "largest"), [(8, 8), (100, 24)])
+def test_the_stages_stop_at_the_engines_cap(project, serve, slots, largest):
+    project.write("in.jsonl", batch(24))
+    project.batchgpu("init", "in.jsonl", f"--url={serve(slots=slots, delay=0.3).url}").expect(0)
+    assert settings_in(project)["stage"][-1]["batch_size"] == largest
