@@ -29,6 +29,7 @@ from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.workload import Workload
 
 _SHOWN_CHARS = 600
+_PROBE_S = 20
 
 
 class FirstLook(NamedTuple):
@@ -64,7 +65,11 @@ async def _probed_cap(engine: Engine, settings: Settings, like: Body, size: int)
     observed = Observed()
     feeder = Feeder(engine, LoadPattern(size), lambda _: None, observed)
     bodies = tiny_requests(size, chat="prompt" not in like)
-    await feeder.run(bodies, settings.stall_timeout, settings.sample_interval)
+    try:
+        async with asyncio.timeout(_PROBE_S):
+            await feeder.run(bodies, settings.stall_timeout, settings.sample_interval)
+    except TimeoutError:  # So slow an engine is given no more than it has taken on by now.
+        return max((each.gauges.running for each in observed.readings), default=0) or None
     return cap_in(summarise_load(observed.readings, size), size)
 
 

@@ -71,7 +71,7 @@ class FromData:
             self._say("\nThe prompt asks for nothing yet. Add your instruction to prompt.template.")
         if plans:
             if cap and cap < wanted:
-                self._say(f"\nThe engine runs {cap} records at once, so the stages stop there.")
+                self._say(f"\nThe engine ran {cap} records at once, so the stages stop there.")
             stages = _stages(len(workload), min(wanted, cap or wanted))
             self.settings = override(self.settings, [assignment("stage", stages)])
 

@@ -7,6 +7,8 @@ import tomllib
 
 import pytest
 
+from pytest_batchgpu.cli import main
+from pytest_batchgpu.starter import first_answers
 from tests.fakes.scripted import chat
 from tests.night.batches import batch
 from tests.support import read_jsonl
@@ -157,3 +159,12 @@ def test_the_stages_stop_at_the_engines_cap(project, serve, slots, largest):
     project.write("in.jsonl", batch(24))
     project.batchgpu("init", "in.jsonl", f"--url={serve(slots=slots, delay=0.3).url}").expect(0)
     assert settings_in(project)["stage"][-1]["batch_size"] == largest
+
+
+def test_a_probe_that_is_cut_short_still_finds_the_cap(project, serve, monkeypatch):
+    monkeypatch.setattr(first_answers, "_PROBE_S", 0.5)
+    monkeypatch.chdir(project.path)
+    project.write("in.jsonl", batch(200))
+    server = serve(slots=4, delay=1)
+    assert main(["init", "in.jsonl", f"--url={server.url}"]) == 0
+    assert settings_in(project)["stage"][-1]["batch_size"] == 4
