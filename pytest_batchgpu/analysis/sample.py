@@ -6,11 +6,15 @@ noticed there. So the number that are caught is binomial, whatever the size of t
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_batchgpu.stats import at_least, wilson
 
+LEAST_SHARE = 0.005
+"""A large job needs less for its bound. With this much, it finds a fault while there is time."""
+ROWS_A_CANARY = 100
 _RISK = 0.05
 _STEPS = 10**6
 _RUN_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
@@ -28,6 +32,15 @@ def chance_needed(caught: int, allowed: int) -> float:
     steps = range(_STEPS)
     least = bisect.bisect(steps, False, key=lambda n: _rules_out(allowed + 1, caught, n / _STEPS))
     return least / _STEPS
+
+
+def rows_allowed(margin: float, rows: int) -> int:
+    return math.floor(margin * rows + 1e-9)
+
+
+def healthy_sample(margin: float, rows: int) -> float:
+    """Return how many rows a job checks if it catches none, and its checks miss none."""
+    return rows * max(LEAST_SHARE, chance_needed(0, rows_allowed(margin, rows)))
 
 
 def _rules_out(missed: int, caught: int, chance: float) -> bool:

@@ -11,10 +11,11 @@ from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.analysis.pace import Floats, measure_pace
 from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.forecast import Cost, Forecast
+from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.forecast.job_pace import job_slowdown
-from pytest_batchgpu.forecast.simulation import JobModel, simulate
+from pytest_batchgpu.forecast.simulation import JobModel, Verifying, simulate
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.window import Night
 from pytest_batchgpu.stats import percentile
@@ -70,7 +71,14 @@ def job_model(stage: StageEvidence, step: Step, window: Window, night: Night) ->
         restart_wait_s=window.restart_wait,
         redone_records=max(kills[0], statistics.fmean(kills)) if kills else 0.0,
         deadline_s=night.length_s - window.handback,
+        verifying=verifying_after(run) if run.settings.job.command is None else None,
     )
+
+
+def verifying_after(run: Run) -> Verifying:
+    scored = sum(len(step.scores) for stage in run.stages for step in stage.steps)
+    scoring_s = sum(stage.scoring_s for stage in run.stages)
+    return Verifying(run.settings.limits.bad_records_margin, scoring_s / scored if scored else 0)
 
 
 def _replica_slowdown(stage: StageEvidence, replicas: int) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pytest_batchgpu.analysis.pace import BETWEEN_RUNS, Floats, MeasuredPace
+from pytest_batchgpu.analysis.sample import ROWS_A_CANARY, healthy_sample
 
 NIGHTS = 4000
 _MAX_INTERRUPTIONS = 3000
@@ -16,6 +17,20 @@ _SHORTEST_DRAIN = 0.3
 _ALL_ALIKE = 0.01
 _BETWEEN_STARTS = 0.2
 """How much the times of a start and of the files vary, with caches, disks and a free core."""
+
+
+@dataclass(frozen=True)
+class Verifying:
+    """What ``batchgpu run`` spends on checking its rows."""
+
+    margin: float
+    scoring_s: float
+    """For one answer's token scores."""
+
+    def seconds(self, records: int, record_s: Floats) -> Floats:
+        """A canary takes as long as a record. So does a check, before any scoring."""
+        checks = healthy_sample(self.margin, records)
+        return (checks + records / ROWS_A_CANARY) * record_s + checks * self.scoring_s
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,7 @@ class JobModel:
     """The relative standard error of ``job_slowdown``."""
     records_since_the_pace: float = 0.0
     """How far along the pace's trend the engine is when the night begins."""
+    verifying: Verifying | None = None
 
     @property
     def slowdown(self) -> float:
@@ -101,18 +117,22 @@ def simulate(job: JobModel, seed: int = 0) -> Nights:
     sampling_noise = np.exp(rng.normal(0, pace.scatter.std() / math.sqrt(job.records), NIGHTS))
     records_s = job.records * mean_s / lanes * speed * sampling_noise
     retries_s = records_s * pace.failure_rate / (1 - pace.failure_rate)
+    verifying_s = np.zeros(NIGHTS)
+    if job.verifying:
+        verifying_s = job.verifying.seconds(job.records, records_s / job.records)
+    work_s = records_s + retries_s + verifying_s
     drain_s = rng.choice(_drains(job, lanes, np.random.default_rng(seed)), NIGHTS) * speed
     drain_s *= _shortening_of_the_drain(job, lanes, rng)
     files_s = job.output_s + job.handling_s * job.records
     overrun_s = (job.measured_start_s + files_s) * np.expm1(rng.normal(0, _BETWEEN_STARTS, NIGHTS))
-    needed = records_s + retries_s + drain_s + files_s + overrun_s
+    needed = work_s + drain_s + files_s + overrun_s
 
     # A stop loses the time spent on records in flight. Its mean is E[T^2] / 2E[T], for latency T.
     lost_s = mean_s * (float(np.mean(pace.scatter**2)) / 2 + job.redone_records / lanes)
     begins = max(job.ready_s + job.load_s, job.input_at_s)
     finish, by_deadline, stops = _with_interruptions(job, needed, begins, lost_s, rng)
 
-    done = np.minimum(1, by_deadline / (records_s + retries_s))
+    done = np.minimum(1, by_deadline / work_s)
     left = np.ceil(job.records * (1 - _share_of_records(job, done)))
     # Late by less than the drain: what is left is a part of the last batch.
     draining = np.ceil(lanes * np.clip((needed - by_deadline) / mean_s, 0, 1))
@@ -124,13 +144,14 @@ def simulate(job: JobModel, seed: int = 0) -> Nights:
         remainder=np.minimum(job.records, remainder),
         capacity=np.maximum(0, by_deadline - drain_s - job.output_s - overrun_s)
         * job.records
-        / (records_s + retries_s + files_s - job.output_s),
+        / (work_s + files_s - job.output_s),
         spent_s={
             "preparation": job.ready_s,
             "model load": job.load_s,
             "waiting for input": begins - job.ready_s - job.load_s,
             "records": float(records_s.mean()),
             "retries": float(retries_s.mean()),
+            "verifying": float(verifying_s.mean()),
             "waiting for a machine": waiting_s,
             "recovery and redone work": max(0.0, delay_s - waiting_s) if stops.any() else 0.0,
             "drain": float(drain_s.mean()),

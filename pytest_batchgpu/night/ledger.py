@@ -17,16 +17,14 @@ import numpy as np
 from msgspec import Struct
 
 from pytest_batchgpu.analysis.census import A_FEW
-from pytest_batchgpu.analysis.sample import chance_needed, most_missed
+from pytest_batchgpu.analysis.sample import LEAST_SHARE, chance_needed, most_missed, rows_allowed
 from pytest_batchgpu.errors import InputError, SaveError
 from pytest_batchgpu.night.progress import DONE, Progress
 from pytest_batchgpu.routes.answer import Tokens
-from pytest_batchgpu.settings.schema import DEFAULT_MAX_BAD_RECORDS, Limits
+from pytest_batchgpu.settings.schema import Limits
 
 Method = Literal["token scores", "asking again", "canaries"]
 
-_LEAST_SHARE = 0.005
-"""A large job needs less for its bound. With this much, it finds a fault while there is time."""
 _MOST_GROWTH = 8
 """The sample grows at most so many times, for the bad rows in it or for checks that miss some."""
 _SCHEMA = """
@@ -60,8 +58,8 @@ class Ledger:
         self._progress = progress
         self._keys = np.frombuffer(progress.batch.keys, np.uint64)
         asked = limits.max_bad_records
-        self.margin = DEFAULT_MAX_BAD_RECORDS if asked is None else asked
-        self._allowed = math.floor(self.margin * progress.batch.row_count + 1e-9)
+        self.margin = limits.bad_records_margin
+        self._allowed = rows_allowed(self.margin, progress.batch.row_count)
         self._tolerated = max(self._allowed, A_FEW - 1) if asked is None else self._allowed
         self.current: dict[int, Check] = {}
         """The checks of the answers that the journal holds now, by position."""
@@ -145,11 +143,11 @@ class Ledger:
     def share(self) -> float:
         """The share of the rows that has to be checked, by what is known so far."""
         needed = chance_needed(len(self.caught), self._allowed)
-        return min(1, max(_LEAST_SHARE, needed if self.is_blind else needed / self.seen))
+        return min(1, max(LEAST_SHARE, needed if self.is_blind else needed / self.seen))
 
     @property
     def largest_share(self) -> float:
-        return min(1, max(2 * _LEAST_SHARE, _MOST_GROWTH * chance_needed(0, self._allowed)))
+        return min(1, max(2 * LEAST_SHARE, _MOST_GROWTH * chance_needed(0, self._allowed)))
 
     @property
     def has_caught_too_many(self) -> bool:

@@ -21,7 +21,7 @@ from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.requests import MOST_REQUESTS, read_requests
 from pytest_batchgpu.evidence.stage import StageEvidence, forecast_stage
 from pytest_batchgpu.evidence.steps import Outcome
-from pytest_batchgpu.forecast.model import job_model
+from pytest_batchgpu.forecast.model import job_model, verifying_after
 from pytest_batchgpu.forecast.simulation import simulate
 from pytest_batchgpu.night.input import BatchInput
 from pytest_batchgpu.night.recipe import change_in
@@ -144,6 +144,7 @@ class Rehearsal:
         except NoEvidence:
             return None
         job = replace(job, job_slowdown=1, job_error=0, deadline_s=0)
+        job = replace(job, verifying=verifying_after(self.run))
         job = replace(job, load_s=0, measured_start_s=0, output_s=0, handling_s=0)
         job = replace(job, lengths=np.array(real.by_size), last_lengths=np.array(real.last, float))
         return percentile(simulate(job).finish_s, 50)

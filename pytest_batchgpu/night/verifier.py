@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
 from pytest_batchgpu.analysis.harm import RARE
-from pytest_batchgpu.analysis.sample import Stretch, reach_of, worst_stretch
+from pytest_batchgpu.analysis.sample import ROWS_A_CANARY, Stretch, reach_of, worst_stretch
 from pytest_batchgpu.checks.yardstick import Reading
 from pytest_batchgpu.night.asking_again import ROWS_TO_LEARN_FROM, AskingAgain
 from pytest_batchgpu.night.canaries import Canaries
@@ -27,7 +27,6 @@ from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stats import at_least
 from pytest_batchgpu.text import one_line
 
-ROWS_A_CANARY = 100
 _SECOND_LOOKS = 4
 """How many canaries follow one that was flagged, and the last row."""
 

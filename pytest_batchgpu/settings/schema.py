@@ -122,6 +122,11 @@ class Limits(Section, frozen=True):
     max_cache_drop: Share | None = None
     max_cold_start_rise: Increase | None = None
 
+    @property
+    def bad_records_margin(self) -> float:
+        asked = self.max_bad_records
+        return DEFAULT_MAX_BAD_RECORDS if asked is None else asked
+
 
 class Job(Section, frozen=True):
     command: Command | None = None

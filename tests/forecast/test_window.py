@@ -14,6 +14,7 @@ from pytest_batchgpu.analysis.trend import find_trend
 from pytest_batchgpu.checks.gates.window import forecast_of
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.lengths import Lengths
+from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.trials import Ids, Resume, StopEvidence, Trial
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.sources import override
@@ -23,11 +24,12 @@ from tests.evidence import last_stage
 from tests.support import stages
 
 NIGHT = {"start": "22:00", "end": "06:00", "timezone": "Europe/Berlin"}
+OWN_JOB = {"command": "job {input} {output} {url}"}
 
 
-def measured(window, fields=lambda n: {}, records=400, feed="continuous"):
+def measured(window, fields=lambda n: {}, records=400, feed="continuous", job=OWN_JOB):
     stage = last_stage(
-        lambda _, n: fields(n), stage=stages((records, 10)), window=window, feed=feed
+        lambda _, n: fields(n), stage=stages((records, 10)), window=window, feed=feed, job=job
     )
     free_at = [0.0] * 10
     for number, outcome in enumerate(stage.main.outcomes):
@@ -89,6 +91,21 @@ def test_a_forecast_worked_out_by_hand():
         (3 * 4621 / 3600, 3 * 4621 / 3600 / 18.0025)
     )
     assert checks.window(stage).verdict == "pass"
+
+
+def test_our_own_job_needs_time_to_verify_its_rows():
+    window = {"duration": "2010s", "records": 20_000}
+    assert checks.window(measured(window)).verdict == "pass"
+    stage = measured(window, job={})
+    assert checks.window(stage).verdict == "fail"
+    sample = 20_000 * (1 - 0.025 ** (1 / 201))  # Misses 201 bad rows one time in 40.
+    canaries = 200
+    assert forecast_of(stage).spent_s["verifying"] == pytest.approx((sample + canaries) / 10, 0.01)
+
+    stage.main.scores = [Scored.of(str(n), [0.0], by_logprobs=False) for n in range(100)]
+    stage.saved.scoring_s = 50
+    with_scores = (sample + canaries) / 10 + sample / 2
+    assert forecast_of(stage).spent_s["verifying"] == pytest.approx(with_scores, 0.01)
 
 
 def test_a_batch_that_does_not_fit_says_what_would_and_that_does():
