@@ -106,6 +106,8 @@ def _when_queuing(step: Step, load: EngineLoad) -> Capacity:
     size = step.batch_size
     peak = load.peak_running
     probe = step.probe_load
+    if len(step.ids) <= size <= peak and not _cache_was_full(load):
+        return Capacity(size)  # It was one batch, so its only queue was while the engine filled.
     # An answer of one token is finished before the engine ever counts its record as running.
     held = max(1, load.fed.running) if load.fed else peak
     nearly_full = held >= NEARLY_FULL * size

@@ -47,14 +47,14 @@ def marks_of(request: Body, prompt: str, choices: Sequence[Choice]) -> Marks:
     """Look at an answer that has at least one choice. ``prompt`` is all of the request's text."""
     whole = text_of(choices[0])
     text = visible_part(whole).strip()
+    is_json = _JSON.match(text)
     flaws = (flaw_in(choice, prompt) for choice in choices)
     return Marks(
         prompt=_hash(prompt + _parts_of(request)),
-        text=_hash(text),
+        text=_hash("".join(text.split()) if is_json else text),
         flaw=next(filter(None, flaws), None),
         is_a_refusal=is_a_refusal(text, prompt),
-        is_prose=len(text) > LABEL_CHARS
-        and not (_JSON.match(text) or _says_nothing_was_found(text, prompt)),
+        is_prose=len(text) > LABEL_CHARS and not (is_json or _says_nothing_was_found(text, prompt)),
         has_copies=_has_copies(request, choices) if len(choices) > 1 else None,
     )
 

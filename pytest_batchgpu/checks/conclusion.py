@@ -7,9 +7,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from pytest_batchgpu import units
 from pytest_batchgpu.analysis.capacity import NEARLY_FULL, capacity_in, emptiest_step, shown_at_once
 from pytest_batchgpu.checks.bounds import bounds_in
 from pytest_batchgpu.checks.definition import Gate
+from pytest_batchgpu.checks.findings import ACCURACY_DROP, BAD_RECORDS
 from pytest_batchgpu.checks.table import (
     built_in_gates,
     gates_at,
@@ -24,7 +26,7 @@ from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.verdict import Verdict, label
 from pytest_batchgpu.plan.stages import Plan, PlannedStage
-from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.schema import Limits, Settings
 from pytest_batchgpu.text import abbreviate, escape_controls
 
 RunVerdict = Literal["pass", "fail", "inconclusive", "partial", "demo"]
@@ -114,6 +116,7 @@ def conclude(run: Run, session: SessionRecord, verdicts: Sequence[Verdict]) -> C
     held, standing = _claim(StageEvidence(run, largest.number)) if largest else _NONE_PASSED
     bounds = bounds_in(each for each in verdicts if largest and each.stage == largest.number)
     claims = [*_never_tested(run), *(claim for each in verdicts for claim in each.unproven)]
+    claims += _wider_than_their_aims(bounds, run.settings.limits)
 
     def conclusion(verdict: RunVerdict, reason: str) -> Conclusion:
         return Conclusion(
@@ -179,6 +182,14 @@ def _largest_fully_judged(stages: Plan, missing: Sequence[str]) -> PlannedStage 
         if not any(name.endswith(label("", stage.number)) for name in missing)
     ]
     return max(reversed(judged), key=lambda stage: stage.batch_size, default=None)
+
+
+def _wider_than_their_aims(bounds: Bounds, limits: Limits) -> Iterator[str]:
+    why = "Few records, or answers that vary by themselves, leave the bound wider."
+    if (bounds.accuracy_drop or 0) > (drop := ACCURACY_DROP.size_in(limits)):
+        yield f"That accuracy fell by at most {units.points(drop)}. {why}"
+    if (bounds.bad_records or 0) > (bad := BAD_RECORDS.size_in(limits)):
+        yield f"That at most {units.share(bad)} of records are bad. {why}"
 
 
 def _never_tested(run: Run) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What a run found out about long prompts."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -29,3 +30,8 @@ class CutPrompt(Struct, kw_only=True):
     id: str
     chars: int
     tokens: int
+
+
+def most_padded(batch_size: int) -> int:
+    """Return how many prompts of a batch are padded if time allows: 16 or an eighth, up to half."""
+    return min(max(16, math.ceil(batch_size / 8)), math.ceil(batch_size / 2))

@@ -47,6 +47,8 @@ async def differences(
         chat_template_hash=digest([template]) if template else None,
         **{name: getattr(old, name) for name in kept},
     )
+    new.sampling = _without_a_model(new.sampling)
+    old = structs.replace(old, sampling=_without_a_model(old.sampling))
     window = run.settings.window
     real = run.real_input
     others = {
@@ -61,3 +63,8 @@ async def differences(
         others["longest prompt, in characters"] = real.longest, max(spec.lengths)
     changed = [f"{name}: {was} -> {now}" for name, (was, now) in others.items() if was != now]
     return [*new.changes_since(old), *changed]
+
+
+def _without_a_model(options: dict[str, object]) -> dict[str, object]:
+    """A line of a Batch file names its model, and that is compared by itself."""
+    return {name: value for name, value in options.items() if name != "model"}

@@ -150,3 +150,4 @@ class _Job:
             take_the_bound(self._status, verified_by)
             verified_by.settle()
         self._is_delivered = True
+        self.console.say(f"The output is in {self._options.output}.")

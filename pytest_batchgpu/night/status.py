@@ -187,7 +187,7 @@ class Status(Totals, kw_only=True):
             f" bad. Rows checked: {checked or 'none'}.{redone}"
         )
         if found.unseen:
-            yield f"That cannot see: {'; '.join(found.unseen)}."
+            yield f"That cannot see: the model's own mistakes; {'; '.join(found.unseen)}."
 
     def warnings(self) -> dict[str, str]:
         """Say what is worse than in the rehearsal, or too late, by a name for each."""

@@ -163,8 +163,9 @@ def _stages(available: int, largest: int) -> list[dict[str, object]]:
     first, second, third = DEFAULT_STAGES[:3]
     records = min(available, third.records)
     control = min(second.batch_size, max(1, largest // 4))
+    start = min(first.batch_size, control)
     return [
-        {"records": min(records, first.records), "batch_size": min(first.batch_size, control)},
+        {"records": min(first.records, max(start, records // 4)), "batch_size": start},
         {"records": records, "batch_size": control},
         {"records": records, "batch_size": largest, "rehearse": records > 1},
     ]

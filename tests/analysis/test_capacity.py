@@ -48,6 +48,7 @@ CASES = {
     "cap as the cache fills": ([(32, 68, 0.95)] * 20, CAPPED, "fail", 32, "max_num_seqs"),
     "unexplained, with the probe refused": (PREFILL, None, "fail", 14, "unknown"),
     "slow to fill, to one short": ([*PREFILL, (99, 1, 0.3)], PREFILL, "pass", 14, "prefill"),
+    "one batch, slow to fill": ([*PREFILL, (100, 0, 0.3)], None, "pass", 100, None),
     "one reading": ([(40, 60, 0.1)], None, "skip", None, None),
     "figures that never moved": ([(0, 0, 0)] * 20, None, "skip", None, None),
 }

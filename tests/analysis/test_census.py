@@ -107,6 +107,14 @@ def test_prompts_that_differ_only_in_their_images_are_different():
     assert "a refusal" in census.faults(Limits())[0]
 
 
+def test_the_spaces_in_json_make_no_other_answer():
+    census = Census()
+    for n in range(4):
+        answer = Choice(json.dumps({"team": "billing"}, indent=n))
+        census.look_at(str(n), {}, f"Ticket {n}", [answer], None)
+    assert census.commonest_share == 1
+
+
 def test_one_prompt_may_always_get_one_answer():
     assert not faults([STORY] * 40, prompt="The same.")
 

@@ -62,6 +62,13 @@ def test_a_small_time_budget_pads_fewer_prompts_and_then_pads_less(project, serv
     assert any("Raise long_inputs.time_budget" in claim for claim in run.report["unproven"])
 
 
+def test_more_time_is_not_advised_when_the_batch_has_no_room_for_more(project, serve):
+    plan = stages((8, 2), (8, 4))
+    plan[-1]["rehearse"] = True
+    run = project.gate(url=serve().url, stage=plan, job={"schedules": 1})
+    run.expect(0, "2 ran. A larger batch has room for more.")
+
+
 def test_a_few_padded_prompts_need_no_control_to_show_that_none_is_answered(project, serve):
     url = serve(junk_beyond_chars=3000).url
     run = project.gate(url=url, stage=stages((20, 8), rehearse=True), **ONE_CRASH)

@@ -47,8 +47,11 @@ def follow(project, init):
     night, _, rehearsal = map(shlex.split, init.expect(0).output.splitlines()[-3:])
     assert (rehearsal[0], night[0]) == ("pytest", "batchgpu")
     run = project.pytest(*rehearsal[1:], "--gpu-set=job.schedules=1", out="rehearsal").expect(0)
-    project.batchgpu(*night[1:]).expect(0, "24 done", "rows are bad")
-    return run.report["stages"][-1], project.path / night[-1].removeprefix("--output=")
+    assert "That at most 1.0% of records are bad. Few records" in run.output
+    output = night[-1].removeprefix("--output=")
+    job = project.batchgpu(*night[1:]).expect(0, "24 done", "rows are bad", f"is in {output}")
+    assert "Not as rehearsed" not in job.output
+    return run.report["stages"][-1], project.path / output
 
 
 def test_a_csv_and_a_schema(project, scripted):

@@ -13,6 +13,7 @@ from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.pairs import Pair, describe, pair_up
 from pytest_batchgpu.checks.tail import no_gross_tail
 from pytest_batchgpu.checks.verdicts import decide, failed, skipped, within
+from pytest_batchgpu.evidence.prompts import most_padded
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -68,7 +69,9 @@ def long_inputs(stage: StageEvidence) -> Verdict:
         verdicts += _padded_answers(stage, [pair for pair in pairs if pair.after.padded])
         verdicts += _cost_of_padding(stage, quiet.outcomes, "even on a quiet engine")
     elif padded:
-        verdicts.append(skipped("Too few prompts were padded to pair.", _too_few(len(padded))))
+        verdicts.append(
+            skipped("Too few prompts were padded to pair.", _too_few(stage, len(padded)))
+        )
         verdicts += _cost_of_padding(stage, padded, "in a full batch")
     verdict = Judge.of(stage)(verdicts)
     summary = _what_ran(stage, step)
@@ -131,13 +134,15 @@ def _padded_answers(stage: StageEvidence, pairs: list[Pair]) -> Iterator[Finding
         return
     found = drop_between(pairs, "when padded prompts ran in a full batch")
     are_few = len(pairs) < _ENOUGH_PADDED and stage.run.has_gold
-    yield replace(found, unproven=[_too_few(len(pairs))] if are_few else [])
+    yield replace(found, unproven=[_too_few(stage, len(pairs))] if are_few else [])
     backwards = [Pair(after, before, size) for before, after, size in pairs]
     yield replace(drop_between(backwards, "when padded prompts ran by themselves"), is_quiet=True)
 
 
-def _too_few(padded: int) -> str:
-    return f"That a full batch does not harm answers to long prompts: {padded} ran. {_MORE_TIME}"
+def _too_few(stage: StageEvidence, padded: int) -> str:
+    is_all = padded >= most_padded(stage.main.batch_size)
+    fix = "A larger batch has room for more." if is_all else _MORE_TIME
+    return f"That a full batch does not harm answers to long prompts: {padded} ran. {fix}"
 
 
 def _cost_of_padding(stage: StageEvidence, padded: list[Outcome], where: str) -> Iterator[Verdict]:

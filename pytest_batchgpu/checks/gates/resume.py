@@ -130,7 +130,7 @@ def _unproven(evidence: Resume) -> Iterator[str]:
     elif evidence.out_of_time:
         yield f"That the job survives every schedule: only {len(trials)} fitted in job.time_budget."
     if evidence.builtin_job:
-        yield "That your own job resumes: the resume gate ran batchgpu run. Set job.command."
+        yield "That any job but batchgpu run resumes. To test your own, set job.command."
         return
     if not evidence.traced:
         fix = "Give it {url}" if trials[0].calls is None else _FOR_TRACING

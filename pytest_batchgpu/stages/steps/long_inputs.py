@@ -10,7 +10,7 @@ import random
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from pytest_batchgpu.evidence.prompts import Padding
+from pytest_batchgpu.evidence.prompts import Padding, most_padded
 from pytest_batchgpu.routes.requests import prompt_length, token_limit
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.stages.context import StepContext
@@ -27,7 +27,6 @@ from pytest_batchgpu.workload.record import Record
 
 FULLNESS = 0.9
 """Padding fills this share of the room between a prompt and the length that it aims at."""
-_ENOUGH_TO_PAIR = 16
 _FEWEST_TO_PAIR = 8
 """Fewer pairs could not fail a statistical test, even if every answer were lost."""
 _LEAST_ROOM = 32
@@ -122,7 +121,7 @@ class _Chooser:
             return read_twice + math.ceil(count / _QUIET_BATCH_SIZE) * answer_s
 
         target = self._target(padding)
-        most = min(max(_ENOUGH_TO_PAIR, math.ceil(self._size / 8)), math.ceil(self._size / 2))
+        most = most_padded(self._size)
         count = bisect.bisect(range(1, most + 1), self._budget_s, key=lambda n: seconds(n, target))
         if count == 0:  # The control's answer takes its time whatever the padding.
             spare_s = max(self._budget_s, answer_s + self._budget_s / 2)
