@@ -64,7 +64,7 @@ class OpenAIEngine(Engine):
         self._endpoint = endpoint
         self._client = Client(endpoint)
         self._decoding = asyncio.Lock()
-        self._fields: Body = {}
+        self._fields: Body = {"model": settings.model or ""}
         self._models: list[str] = []
         self._tag: Body = {}
         self._takes_user: bool | None = None

@@ -10,7 +10,7 @@ CASES = {
     "no such stage": (["--gpu-stage=9"], "from 1 to 2"),
     "stage 0": (["--gpu-stage=0"], "There is no stage 0"),
     "no dataset": (["--gpu-dataset=missing.jsonl"], "Cannot read missing.jsonl"),
-    "unreachable dataset": (["--gpu-dataset=gsm8k"], "--gpu-dataset=practice"),
+    "unreachable dataset": (["--gpu-dataset=gsm8k"], "use the dataset practice"),
     "xdist": (["-p", "xdist", "-n2"], "Remove -n"),
     "no config": (["--gpu-config=missing.toml"], "Cannot read"),
     "no baseline": (["--gpu-baseline=nowhere"], "is not a baseline"),
