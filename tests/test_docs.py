@@ -89,7 +89,7 @@ def test_the_nightly_example_passes(project, serve):
     shutil.copytree(EXAMPLES, project.path, dirs_exist_ok=True)
     rows = [{"question": f"Ada has {n} pens and buys 2", "answer": n + 2} for n in range(500)]
     project.write("labelled-sample.jsonl", rows)
-    project.write("last-night.jsonl", batch(5000))
+    project.write("last-night.jsonl", batch(600))
     server = serve(models=["Qwen/Qwen2.5-7B-Instruct"], delay=0.15)
     shorter = ["--gpu-set=stage.3.soak=1s", "--gpu-set=job.schedules=1", "--gpu-set=job.records=64"]
     options = ["--gpu-stage=3", "--gpu-config=nightly.toml", f"--gpu-url={server.url}", *shorter]

@@ -47,7 +47,9 @@ def test_with_nothing_configured_the_demo_runs_and_says_so(project, nvml):
 
 
 @pytest.mark.parametrize(
-    "sampling", [{}, {"temperature": 0.3, "repetition_penalty": 1.05}], ids=str
+    "sampling",
+    [{}, pytest.param({"temperature": 0.3, "repetition_penalty": 1.05}, marks=pytest.mark.slow)],
+    ids=str,
 )
 def test_two_stages_are_judged_by_token_scores(project, sampling):
     settings = {"engine": "transformers", "model": MODEL, "max_tokens": 24, "sampling": sampling}

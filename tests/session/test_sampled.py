@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import FAKES, FakeServer, stages
+from tests.support import FAKES, FakeServer, slow_except, stages
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 REQUESTS = {
@@ -62,7 +62,7 @@ def test_a_server_that_ignores_a_setting_is_told_which(gate, asked, used, blamed
     assert message.count("The server ignores") == 1
 
 
-@pytest.mark.parametrize("spikes", [0.02, 0.33])
+@pytest.mark.parametrize("spikes", slow_except(0.33, of=[0.02, 0.33]))
 def test_a_mixture_of_experts_passes_and_is_still_checked(gate, spikes):
     gate({"spikes": spikes}, sampling=SAMPLED).expect(0, "A mixture of experts does that")
     # With fewer controls, the spikes' own count may end the stage before this one is proof.

@@ -65,6 +65,7 @@ def test_the_fastest_candidate_whose_answers_hold_wins_for_one_load_each_and_one
     assert best["engine_command"] == engine(**FAST)["engine_command"]
 
 
+@pytest.mark.slow
 def test_a_window_gets_the_longest_real_prompts_and_the_users_job_in_every_screening(
     project, serve
 ):
