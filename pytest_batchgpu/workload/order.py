@@ -41,7 +41,7 @@ class Order:
 
     def firsts(self, positions: Positions) -> Positions:
         """For each of some requests, return the place among them of its first copy."""
-        first, _ = _first_alike(np.frombuffer(self.hashes, np.uint64)[positions])
+        first = _first_alike(np.frombuffer(self.hashes, np.uint64)[positions])
         may_share = np.frombuffer(self._is_deterministic, bool)[positions]
         return np.where(may_share, first, np.arange(len(positions)))
 
@@ -73,12 +73,13 @@ class Order:
         if not len(places):
             return firsts
         prefixes = np.frombuffer(self._prefixes, np.uint32).reshape(-1, _LEVELS)
-        together, _ = _first_alike(prefixes[rows, 0])
+        together = _first_alike(prefixes[rows, 0])
         ranks = firsts.copy()
         ranks[places] = places[together]
         for level in range(1, _LEVELS):
             hashes = prefixes[rows, level]
-            first, count = _first_alike(together << 32 | hashes)
+            first = _first_alike(together << 32 | hashes)
+            count = np.bincount(first)[first]
             # A prefix that nothing shares must not part a request from its neighbours.
             shared = np.where((count > 1) & (hashes != 0), first + 1, 0)
             together = np.unique(together << 32 | shared, return_inverse=True)[1]
@@ -99,9 +100,10 @@ def _prefixes_of(prompt: str, model: str) -> Iterator[int]:
     yield zlib.crc32(text.rstrip().rpartition(b"\n")[0])
 
 
-def _first_alike(values: NDArray[np.integer[Any]]) -> tuple[Positions, Positions]:
-    """For each value, return the place of the first that equals it, and how many do."""
-    _, first, inverse, count = np.unique(
-        values, return_index=True, return_inverse=True, return_counts=True
-    )
-    return first[inverse], count[inverse]
+def _first_alike(values: NDArray[np.integer[Any]]) -> Positions:
+    """For each value, return the place of the first that equals it.
+
+    np.unique would hold twice the memory, which shows on a million rows.
+    """
+    order = np.argsort(values, kind="stable")
+    return order[np.searchsorted(values, values, sorter=order)]
