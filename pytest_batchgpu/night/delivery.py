@@ -28,7 +28,7 @@ from pytest_batchgpu.routes.exchange import Request
 from pytest_batchgpu.routes.reader import decode_saved
 from pytest_batchgpu.routes.requests import LIMIT_FIELDS, prompt_text
 
-_CHUNK_BYTES = 8 * 2**20
+_CHUNK_BYTES = 4 * 2**20
 
 
 class Delivery:
