@@ -15,7 +15,9 @@ USUAL_TOKENS = 64
 """Long enough for the last request to arrive before the first one ends."""
 
 
-def tiny_requests(count: int, tokens: int = USUAL_TOKENS, *, chat: bool) -> Iterator[Body]:
+def tiny_requests(count: int, tokens: int = USUAL_TOKENS, *, like: Body) -> Iterator[Body]:
+    """Yield chats, or plain prompts if ``like`` is one."""
+    chat = "prompt" not in like
     for number in range(count):
         text = f"Count upwards from {number}."
         prompt = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
@@ -23,11 +25,11 @@ def tiny_requests(count: int, tokens: int = USUAL_TOKENS, *, chat: bool) -> Iter
 
 
 def probe_for_a_cap(
-    engine: EngineHandle, batch_size: int, tokens: int, *, chat: bool
+    engine: EngineHandle, batch_size: int, tokens: int, *, like: Body
 ) -> EngineLoad | None:
     """Return the load under one batch of tiny prompts, or None if the engine refused any."""
     observed = Observed()
-    bodies = tiny_requests(batch_size, tokens, chat=chat)
+    bodies = tiny_requests(batch_size, tokens, like=like)
     results = list(engine.stream(bodies, LoadPattern(batch_size), observed))
     if all(result.completion.finish_reason for result in results):
         return summarise_load(observed.readings, batch_size)

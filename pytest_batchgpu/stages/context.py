@@ -62,9 +62,9 @@ class StepContext:
 
     def probe(self, batch_size: int, tokens: int = USUAL_TOKENS) -> EngineLoad | None:
         """Return the warm engine's load under one batch of tiny prompts, with answers so long."""
-        chat = "prompt" not in self.workload.request(self.workload.records[0])
+        first = self.workload.request(self.workload.records[0])
         with self.sampler.phase("warming"):
-            return probe_for_a_cap(self.engine, batch_size, tokens, chat=chat)
+            return probe_for_a_cap(self.engine, batch_size, tokens, like=first)
 
     def send(self, step: Step, tasks: Iterable[Task]) -> None:
         """Send tasks of an open step to the warm engine."""

@@ -64,12 +64,13 @@ async def _probed_cap(engine: Engine, settings: Settings, like: Body, size: int)
     allow_connections(size)
     observed = Observed()
     feeder = Feeder(engine, LoadPattern(size), lambda _: None, observed)
-    bodies = tiny_requests(size, chat="prompt" not in like)
+    bodies = tiny_requests(size, like=like)
     try:
         async with asyncio.timeout(_PROBE_S):
             await feeder.run(bodies, settings.stall_timeout, settings.sample_interval)
     except TimeoutError:  # So slow an engine is given no more than it has taken on by now.
-        return max((each.gauges.running for each in observed.readings), default=0) or None
+        load = summarise_load(observed.readings, size)
+        return load.peak_running if load and load.peak_running else None
     return cap_in(summarise_load(observed.readings, size), size)
 
 

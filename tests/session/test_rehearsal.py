@@ -63,9 +63,7 @@ def test_a_small_time_budget_pads_fewer_prompts_and_then_pads_less(project, serv
 
 
 def test_more_time_is_not_advised_when_the_batch_has_no_room_for_more(project, serve):
-    plan = stages((8, 2), (8, 4))
-    plan[-1]["rehearse"] = True
-    run = project.gate(url=serve().url, stage=plan, job={"schedules": 1})
+    run = project.gate(url=serve().url, stage=stages((8, 2), (8, 4), rehearse=True), **ONE_CRASH)
     run.expect(0, "2 ran. A larger batch has room for more.")
 
 
