@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.flaws import marks_of
+from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.evidence.marks import Marks
 from pytest_batchgpu.routes.answer import CUT_OFF, Choice, text_of
 from pytest_batchgpu.routes.exchange import Body
-from pytest_batchgpu.settings.schema import DEFAULT_MAX_BAD_RECORDS, Limits
+from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.text import abbreviate, one_line
 
 _MOST_PROMPTS = 4096
@@ -123,7 +124,7 @@ class Census:
         ]:
             count = self._counts[setting]
             asked = getattr(limits, setting)
-            limit = DEFAULT_MAX_BAD_RECORDS if asked is None else asked
+            limit = BAD_RECORDS.default if asked is None else asked
             least = min(A_FEW, self.answers) if asked == getattr(Limits(), setting) else 1
             if count >= least and count > limit * self.answers:
                 yield (

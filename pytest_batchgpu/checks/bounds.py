@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from pytest_batchgpu.checks.findings import ACCURACY_DROP, BAD_RECORDS
 from pytest_batchgpu.checks.gates.fidelity import fidelity
-from pytest_batchgpu.evidence.bounds import Bounds
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP, BAD_RECORDS, Bounds
 from pytest_batchgpu.evidence.verdict import Verdict
 
 

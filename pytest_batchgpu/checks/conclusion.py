@@ -11,7 +11,6 @@ from pytest_batchgpu import units
 from pytest_batchgpu.analysis.capacity import NEARLY_FULL, capacity_in, emptiest_step, shown_at_once
 from pytest_batchgpu.checks.bounds import bounds_in
 from pytest_batchgpu.checks.definition import Gate
-from pytest_batchgpu.checks.findings import ACCURACY_DROP, BAD_RECORDS
 from pytest_batchgpu.checks.table import (
     built_in_gates,
     gates_at,
@@ -20,7 +19,7 @@ from pytest_batchgpu.checks.table import (
     unchecked_limits,
 )
 from pytest_batchgpu.errors import InputError, NoEvidence, locate
-from pytest_batchgpu.evidence.bounds import Bounds
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP, BAD_RECORDS, Bounds
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages

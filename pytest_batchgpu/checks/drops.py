@@ -4,14 +4,20 @@ from collections.abc import Iterable, Sequence
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import Harm
-from pytest_batchgpu.checks.findings import ACCURACY_DROP, Finding
+from pytest_batchgpu.checks.findings import Finding
 from pytest_batchgpu.checks.pairs import Pair, describe
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP
 from pytest_batchgpu.evidence.verdict import Want
 
 ACCURACY = "Accuracy"
 FORMAT_VALIDITY = "Format validity"
-_EXAMPLES = 5
-_WORDS = {ACCURACY: ("wrong", "right"), FORMAT_VALIDITY: ("invalid", "valid")}
+WHOLE_ANSWERS = "The share of whole answers"
+_LOST_SHOWN = 5
+_WORDS = {
+    ACCURACY: ("wrong", "right"),
+    FORMAT_VALIDITY: ("invalid", "valid"),
+    WHOLE_ANSWERS: ("cut off", "whole"),
+}
 
 Flags = tuple[str, bool, bool]
 """A record's id, and whether its control and its answer are good."""
@@ -54,9 +60,9 @@ def drop_in(
 def drop_between(pairs: Sequence[Pair], when: str, *, bounded: bool = False) -> Finding:
     """Measure how many more answers became wrong than right. ``when`` says what changed."""
     lost = [pair.after for pair in pairs if pair.before.good and not pair.after.good]
-    examples = [describe(outcome) for outcome in lost[:_EXAMPLES]]
-    if len(lost) > _EXAMPLES:
-        examples.append(f"  and {len(lost) - _EXAMPLES:,} more. records.jsonl has every text.")
+    examples = [describe(outcome) for outcome in lost[:_LOST_SHOWN]]
+    if len(lost) > _LOST_SHOWN:
+        examples.append(f"  and {len(lost) - _LOST_SHOWN:,} more. records.jsonl has every text.")
     return drop_in(
         [(pair.after.record_id, pair.before.good, pair.after.good) for pair in pairs],
         measure=measure_of(pairs[0].after.correct is not None),

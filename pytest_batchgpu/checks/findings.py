@@ -3,35 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from pytest_batchgpu.analysis.harm import Harm
+from pytest_batchgpu.evidence.bounds import Margin
 from pytest_batchgpu.evidence.verdict import Verdict, Want
-from pytest_batchgpu.settings.schema import DEFAULT_MAX_BAD_RECORDS, Limits
 from pytest_batchgpu.stats import fisher
 
+EXAMPLES = 3
+"""How many records a finding shows."""
 _LOOKS = 4
 """Fisher's test is valid for one look, and the controls can double about so many times."""
-
-
-class Margin(NamedTuple):
-    """The harm that a pass has to rule out."""
-
-    name: str
-    """Its key in a verdict's ``bounds``. Its setting is this, after "max_"."""
-    default: float
-
-    def asked_in(self, limits: Limits) -> float | None:
-        asked: float | None = getattr(limits, f"max_{self.name}")
-        return asked
-
-    def size_in(self, limits: Limits) -> float:
-        asked = self.asked_in(limits)
-        return self.default if asked is None else asked
-
-
-ACCURACY_DROP = Margin("accuracy_drop", 0.03)
-BAD_RECORDS = Margin("bad_records", DEFAULT_MAX_BAD_RECORDS)
 
 
 @dataclass(frozen=True, kw_only=True)

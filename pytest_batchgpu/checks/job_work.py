@@ -6,8 +6,8 @@ from pytest_batchgpu import units
 from pytest_batchgpu.analysis.flaws import LABEL_CHARS
 from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.drops import ACCURACY, FORMAT_VALIDITY, drop_in
-from pytest_batchgpu.checks.findings import Finding, Part
-from pytest_batchgpu.checks.gates.accuracy import DEFAULT_FLOOR
+from pytest_batchgpu.checks.findings import EXAMPLES, Finding, Part
+from pytest_batchgpu.checks.gates.accuracy import floor_in
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.shares import is_judged_exactly
 from pytest_batchgpu.checks.verdicts import skipped
@@ -16,7 +16,6 @@ from pytest_batchgpu.evidence.trials import SavedAnswer, Work
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.text import one_line
 
-_EXAMPLES = 3
 _WHEN = "from the stage to the job"
 
 
@@ -62,11 +61,8 @@ def _with_gold(stage: StageEvidence, work: Work) -> Iterator[Part]:
     if not work.answers:
         return
     main = stage.main
-    limits = stage.limits
-    usual = DEFAULT_FLOOR if limits.min_field_accuracy is None else 0.0
     exact = is_judged_exactly(stage, main) and len(work.answers) >= len(main.ids)
-    floor = usual if limits.min_accuracy is None else limits.min_accuracy
-    yield above_the_floor(work, floor, exact=exact)
+    yield above_the_floor(work, floor_in(stage.limits), exact=exact)
     before = {outcome.id: bool(outcome.correct) for outcome in main.answered}
     if flags := [(a.id, before[a.id], bool(a.correct)) for a in work.answers if a.id in before]:
         yield drop_in(flags, measure=ACCURACY, when=_WHEN)
@@ -103,4 +99,4 @@ def _is_like(label: str, text: str) -> bool:
 
 
 def _examples(answers: list[SavedAnswer]) -> list[str]:
-    return [f'  id {one_line(a.id, 60)}: "{one_line(a.text)}"' for a in answers[:_EXAMPLES]]
+    return [f'  id {one_line(a.id, 60)}: "{one_line(a.text)}"' for a in answers[:EXAMPLES]]

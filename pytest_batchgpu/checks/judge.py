@@ -43,10 +43,14 @@ class Judge:
         budget = stage.limits.false_alarm_rate
         level = budget * (1 - _FOR_THE_BOUNDS) / max(1, tests_in(run))
         claimed = stage.ahead.claimed_number
-        under_load = stage.ahead.has_a_larger_batch * (1 + run.has_gold)
-        bounds = max(1, under_load + (run.has_gold and run.baseline is not None))
-        of_bounds = budget * _FOR_THE_BOUNDS / bounds if stage.number == claimed else None
-        return cls(stage.limits, level, of_bounds, can_wait=stage.number < claimed)
+        if stage.number != claimed:
+            return cls(stage.limits, level, can_wait=stage.number < claimed)
+        bounded = [
+            stage.ahead.has_a_larger_batch,  # Bad records under load.
+            stage.ahead.has_a_larger_batch and run.has_gold,  # Accuracy under load.
+            run.baseline is not None and run.has_gold,  # Accuracy since the baseline.
+        ]
+        return cls(stage.limits, level, budget * _FOR_THE_BOUNDS / max(1, sum(bounded)))
 
     @classmethod
     def outside_a_stage(cls, limits: Limits, comparisons: int = 1, *, tests: int = 1) -> Self:

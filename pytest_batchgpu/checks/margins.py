@@ -13,9 +13,10 @@ from msgspec import structs
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import RARE, Harm
-from pytest_batchgpu.checks.findings import BAD_RECORDS, Finding, Part
-from pytest_batchgpu.checks.pairs import is_of_the_ramp
+from pytest_batchgpu.checks.findings import EXAMPLES, Finding, Part
+from pytest_batchgpu.checks.pairs import control_steps
 from pytest_batchgpu.checks.verdicts import decide
+from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
@@ -33,7 +34,6 @@ _LEAST_DRIFT = 0.002
 _DRIFT_OVER_NOISE = 3
 _DRIFT_CAP = 4
 _LEAST_CONTROLS = 4
-_EXAMPLES = 3
 
 
 class Control(NamedTuple):
@@ -70,16 +70,10 @@ class Control(NamedTuple):
 
 def control_of(stage: StageEvidence, step: Step) -> Control | None:
     """Return the scores at smaller batch sizes, or for a step outside the ramp, at its own too."""
-    steps = [
-        each
-        for saved in stage.run.stages
-        for each in saved.steps
-        if saved.number <= stage.number and is_of_the_ramp(each)
-    ]
+    steps = control_steps(stage, step)
     smaller = [each for each in steps if each.batch_size < step.batch_size and each.scores]
-    if not smaller and not step.kind.in_ramp:
-        least = min(each.batch_size for each in steps)
-        smaller = [each for each in steps if each.batch_size == least and each is not step]
+    if not (smaller or step.kind.in_ramp):
+        smaller = [each for each in steps if each.batch_size == steps[0].batch_size]
     return control_from(smaller, stage.limits.max_margin)
 
 
@@ -132,7 +126,7 @@ def _more_than_the_controls(
             f"By token scores, {len(ours):,} of {units.count(total, 'answer')} {what}, against"
             f" {len(theirs):,} of {controls:,} {control.where}."
         ),
-        details=["These answers are corrupt:", *examples[:_EXAMPLES]]
+        details=["These answers are corrupt:", *examples[:EXAMPLES]]
         if corrupt
         else ["To score more answers, raise fidelity.time_share."],
         margin=BAD_RECORDS,

@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterator
 
 from pytest_batchgpu.checks.drops import drop_in
 from pytest_batchgpu.checks.every_step import judge_steps
-from pytest_batchgpu.checks.findings import Part
+from pytest_batchgpu.checks.findings import EXAMPLES, Part
 from pytest_batchgpu.checks.pairs import change_in, pair_up
 from pytest_batchgpu.checks.verdicts import failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step, Transcript
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.text import one_line
-
-_EXAMPLES = 3
 
 
 def no_drop(stage: StageEvidence, is_good: Callable[[Transcript], bool], *, what: str) -> Verdict:
@@ -44,7 +42,7 @@ def no_drop(stage: StageEvidence, is_good: Callable[[Transcript], bool], *, what
         lost = [pair.after for pair, (_, was, now) in zip(pairs, flags, strict=True) if was > now]
         examples = [
             f"  id {one_line(each.id, 60)}: {one_line(each.error or '...' + each.ending)}"
-            for each in lost[:_EXAMPLES]
+            for each in lost[:EXAMPLES]
         ]
         yield drop_in(flags, measure=what, when=change_in(step, pairs), examples=examples)
 

@@ -41,7 +41,10 @@ def pairing(stage: StageEvidence, step: Step) -> Callable[[Outcome], Pair | None
     quiet engine, because padding makes even a healthy model's answers worse.
     """
     controls: dict[str, tuple[Outcome, int]] = {}
-    for source in control_steps(stage, step) + [step] * step.kind.repeats_records:
+    sources = control_steps(stage, step)
+    if step.kind.repeats_records:
+        sources.append(step)
+    for source in sources:
         for outcome in source.outcomes:
             if source.kind.is_gathered or not outcome.lap:
                 controls.setdefault(outcome.id, (outcome, source.batch_size))

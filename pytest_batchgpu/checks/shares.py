@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import Harm
-from pytest_batchgpu.checks.findings import Finding
+from pytest_batchgpu.checks.findings import EXAMPLES, Finding
 from pytest_batchgpu.checks.pairs import describe
 from pytest_batchgpu.checks.stretches import in_stretches
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -17,7 +17,6 @@ from pytest_batchgpu.stats import wilson
 
 ENOUGH_RECORDS = 500
 """From this many on, the measured share itself has to meet its limit."""
-_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class ShareLimit:
 
     def details(self, outcomes: list[Outcome]) -> list[str]:
         offenders = [each for each in outcomes if self.counts(each) is (not self.is_floor)]
-        return [*filter(None, [self.fix]), *map(self.describe, offenders[:_EXAMPLES])]
+        return [*filter(None, [self.fix]), *map(self.describe, offenders[:EXAMPLES])]
 
 
 def thinking_advice(step: Step) -> str:

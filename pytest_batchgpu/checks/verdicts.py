@@ -39,6 +39,13 @@ def failed(message: str) -> Verdict:
     return decide(False, message)
 
 
+def needs_gold(setting: str) -> Verdict:
+    return failed(
+        f"gates.{setting} is set, but the dataset has no gold answers."
+        " Name their field in data.answer_field, or remove the limit."
+    )
+
+
 def caveat(*unproven: str) -> Verdict:
     """Add only to the list of what is not proven."""
     return decide(True, "", unproven=unproven)

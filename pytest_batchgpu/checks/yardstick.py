@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from pytest_batchgpu.analysis.flaws import is_a_refusal
 from pytest_batchgpu.checks.compare import flag_for
-from pytest_batchgpu.checks.measures.labels import say_the_same
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.routes.sketch import sketch_in
 from pytest_batchgpu.stats import wilson
@@ -72,12 +71,6 @@ class Yardstick:
             if agree >= _AGREEING * len(pairs):
                 return self.changed(pair)
         return None
-
-    def share_of_swaps_seen(self, others: Sequence[TextPair]) -> float:
-        """Give each of some rows its neighbour's answer. The same answer would be no harm."""
-        swapped = [pair._replace(after=others[n - 1].after) for n, pair in enumerate(others)]
-        harmful = [pair for pair in swapped if not say_the_same(pair.before, pair.after)]
-        return sum(bool(self.fault(pair)) for pair in harmful) / len(harmful) if harmful else 1.0
 
 
 def healthy_rate(flagged: int, pairs: int) -> float:

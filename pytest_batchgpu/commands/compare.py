@@ -7,10 +7,9 @@ from msgspec import structs
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.compare import compare_versions
-from pytest_batchgpu.checks.findings import ACCURACY_DROP
 from pytest_batchgpu.checks.gates.baseline import no_regression
 from pytest_batchgpu.checks.judge import Judge
-from pytest_batchgpu.checks.verdicts import failed
+from pytest_batchgpu.checks.verdicts import failed, needs_gold
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.answers import Answers
 from pytest_batchgpu.evidence.baseline import (
@@ -18,6 +17,7 @@ from pytest_batchgpu.evidence.baseline import (
     refuse_if_it_stopped_early,
     refuse_unless_comparable,
 )
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP, Bounds
 from pytest_batchgpu.evidence.reader import read_baseline, read_probe
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.report.tables import Table, label_changes, without_empty_columns
@@ -71,7 +71,7 @@ def main(*, first: Path, newer: Sequence[Path], assignments: Sequence[str]) -> i
     conclusion = "PASS. No run regressed."
     if bounds:
         most = max(each[ACCURACY_DROP.name] for each in bounds)
-        conclusion += f" With 95% confidence, accuracy fell by at most {units.points(most)}."
+        conclusion += f" {Bounds(accuracy_drop=most).claim()}"
     if regressed:
         conclusion = f"FAIL. The first run that regressed is {regressed[0]}."
     elif doubtful:
@@ -126,7 +126,7 @@ def _judge(old: Baseline, new: Baseline, judge: Judge) -> list[Verdict]:
         verdict = no_regression(old, new, stage, own) if stage in shared else uncompared
         verdicts.append(structs.replace(verdict, stage=stage.stage))
     if judge.limits.max_accuracy_drop is not None and not new.has_gold:
-        verdicts.append(failed("gates.max_accuracy_drop is set, but there are no gold answers."))
+        verdicts.append(needs_gold("max_accuracy_drop"))
     for stage in old.stages:
         # A run that stopped at a failure must not pass for having less to compare.
         if len(new.stages) < stage.stage <= new.through:

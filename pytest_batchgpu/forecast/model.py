@@ -10,6 +10,7 @@ import numpy as np
 from pytest_batchgpu.analysis import timeline
 from pytest_batchgpu.analysis.pace import Floats, measure_pace
 from pytest_batchgpu.errors import NoEvidence
+from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.evidence.forecast import Cost, Forecast
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -78,7 +79,8 @@ def job_model(stage: StageEvidence, step: Step, window: Window, night: Night) ->
 def verifying_after(run: Run) -> Verifying:
     scored = sum(len(step.scores) for stage in run.stages for step in stage.steps)
     scoring_s = sum(stage.scoring_s for stage in run.stages)
-    return Verifying(run.settings.limits.bad_records_margin, scoring_s / scored if scored else 0)
+    margin = BAD_RECORDS.size_in(run.settings.limits)
+    return Verifying(margin, scoring_s / scored if scored else 0)
 
 
 def _replica_slowdown(stage: StageEvidence, replicas: int) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import numpy as np
 
+from pytest_batchgpu.checks.measures.spoiled import share_of_swaps_seen
 from pytest_batchgpu.checks.yardstick import Reading, Yardstick, healthy_rate
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.night.input import Entry
@@ -80,7 +81,7 @@ class AskingAgain:
         held_out = pairs[::4] if len(pairs) == ROWS_TO_LEARN_FROM else []
         known = [pair for pair in pairs if pair not in held_out]
         self._yardstick = Yardstick(known, self._healthy, self._readings)
-        self._seen = self._yardstick.share_of_swaps_seen(held_out or known)
+        self._seen = share_of_swaps_seen(held_out or known, self._yardstick.fault)
         self._learned_from = len(done)
 
     def _pair_at(self, entry: Entry) -> TextPair:

@@ -19,6 +19,7 @@ from msgspec import Struct
 from pytest_batchgpu.analysis.census import A_FEW
 from pytest_batchgpu.analysis.sample import LEAST_SHARE, chance_needed, most_missed, rows_allowed
 from pytest_batchgpu.errors import InputError, SaveError
+from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.night.progress import DONE, Progress
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.settings.schema import Limits
@@ -58,7 +59,7 @@ class Ledger:
         self._progress = progress
         self._keys = np.frombuffer(progress.batch.keys, np.uint64)
         asked = limits.max_bad_records
-        self.margin = limits.bad_records_margin
+        self.margin = BAD_RECORDS.size_in(limits)
         self._allowed = rows_allowed(self.margin, progress.batch.row_count)
         self._tolerated = max(self._allowed, A_FEW - 1) if asked is None else self._allowed
         self.current: dict[int, Check] = {}

@@ -10,7 +10,7 @@ import jinja2
 import msgspec
 
 from pytest_batchgpu import checks, units
-from pytest_batchgpu.checks.findings import ACCURACY_DROP, BAD_RECORDS
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP, BAD_RECORDS
 from pytest_batchgpu.evidence.reader import read_samples
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.samples import Thinned

@@ -68,9 +68,6 @@ class Scoring(Section, frozen=True):
     field: str | None = None
 
 
-DEFAULT_MAX_BAD_RECORDS = 0.01
-
-
 class Limits(Section, frozen=True):
     """The ``[gates]`` table."""
 
@@ -121,11 +118,6 @@ class Limits(Section, frozen=True):
     max_memory_rise: Increase | None = None
     max_cache_drop: Share | None = None
     max_cold_start_rise: Increase | None = None
-
-    @property
-    def bad_records_margin(self) -> float:
-        asked = self.max_bad_records
-        return DEFAULT_MAX_BAD_RECORDS if asked is None else asked
 
 
 class Job(Section, frozen=True):

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from pytest_batchgpu.checks.findings import BAD_RECORDS
+from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.evidence.margins import SAMPLE, sample_key
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.plan.steps import MAIN, MORE_CONTROL

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_batchgpu import units
+from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.compare import compare_versions
 from pytest_batchgpu.checks.divergence import divergence
 from pytest_batchgpu.checks.drops import drop_between
-from pytest_batchgpu.checks.findings import Part
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.margins import control_from, corrupt_records
 from pytest_batchgpu.checks.pairs import Pair, pairing
@@ -19,7 +20,6 @@ from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.steps import SOAK
 from pytest_batchgpu.settings.schema import Limits, Settings
-from pytest_batchgpu.stats import fisher
 
 _WHEN = "from the reference to this candidate"
 
@@ -66,7 +66,7 @@ def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) ->
             "That its answers have no wrong words, and no small drift from the reference's: only"
             " their texts were compared, for want of the same model, or of token scores."
         )
-    return Quality(loss, _by_text(old, new, answered, judge.level, settings.tune.max_changed))
+    return Quality(loss, _by_text(old, new, answered, judge, settings.tune.max_changed))
 
 
 def _pairs(before: Iterable[Outcome], after: Iterable[Outcome]) -> list[Pair]:
@@ -114,7 +114,7 @@ def _by_token_scores(drift: Verdict, allowed: float) -> Change | None:
 
 
 def _by_text(
-    old: StageEvidence, new: StageEvidence, pairs: Sequence[Pair], alpha: float, allowed: float
+    old: StageEvidence, new: StageEvidence, pairs: Sequence[Pair], judge: Judge, allowed: float
 ) -> Change | None:
     """The noise is how often the reference changes its own answer to the same prompt."""
     own = [
@@ -127,7 +127,10 @@ def _by_text(
         sum(pair.before.text_hash != pair.after.text_hash for pair in each) for each in (pairs, own)
     )
     models = {(each.run.fingerprint.model, each.run.fingerprint.dtype) for each in (old, new)}
-    is_noise = own and fisher(own_changed, len(own), changed, len(pairs)) > alpha
+    found = Finding(
+        harm=Harm.among(changed, len(pairs)), control=Harm.among(own_changed, len(own)), summary=""
+    )
+    is_noise = own and not judge([found]).failed
     if not changed or (is_noise and len(models) == 1):
         return None
     share = changed / len(pairs)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pytest_batchgpu.checks.findings import ACCURACY_DROP
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.tune.quality import judge_quality
 from pytest_batchgpu.tune.runs import CandidateRun

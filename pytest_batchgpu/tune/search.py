@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pytest_batchgpu import units
 from pytest_batchgpu.errors import EngineError, OutOfTime
+from pytest_batchgpu.evidence.bounds import Bounds
 from pytest_batchgpu.evidence.tuning import Pace
 from pytest_batchgpu.plan.planner import with_batch_size
 from pytest_batchgpu.settings.schema import Settings
@@ -107,8 +107,7 @@ class Search:
                 " times as fast as the reference, and its answers held."
             )
             if row.accuracy_drop is not None:
-                most = units.points(row.accuracy_drop)
-                result.reason += f" With 95% confidence, accuracy fell by at most {most}."
+                result.reason += f" {Bounds(row.accuracy_drop).claim()}"
             return
         result.reason = f"{name} seemed faster, but a second run did not confirm it."
         if row.verdict == "not tried":

@@ -93,7 +93,7 @@ def test_answers_that_are_cut_off_only_in_a_larger_batch(before, verdict):
 
     stage = last_stage(fields, stage=stages((500, 10), (500, 50)), gates={"max_truncated": 0.1})
     found = checks.truncation(stage)
-    assert (found.verdict, "rose from 0.0% to 8.0%" in found.message) == (verdict, not before)
+    assert (found.verdict, "from 100.0% to 92.0%" in found.message) == (verdict, not before)
 
 
 @pytest.mark.parametrize(

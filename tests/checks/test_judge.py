@@ -8,11 +8,12 @@ import pytest
 from pytest_batchgpu import checks
 from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.compare import compare
-from pytest_batchgpu.checks.findings import ACCURACY_DROP, Finding
+from pytest_batchgpu.checks.findings import Finding
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.measures.definition import Terms
 from pytest_batchgpu.checks.verdicts import all_of, decide
 from pytest_batchgpu.evidence.answers import Answers
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP
 from pytest_batchgpu.evidence.steps import Transcript
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.routes.sketch import sketch_of

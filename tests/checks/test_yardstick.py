@@ -1,5 +1,6 @@
 import numpy
 
+from pytest_batchgpu.checks.measures.spoiled import share_of_swaps_seen
 from pytest_batchgpu.checks.yardstick import Yardstick
 from pytest_batchgpu.routes.sketch import sketch_of
 from tests.evidence import answers
@@ -20,7 +21,7 @@ def test_labels_and_vectors_are_judged_as_fidelity_judges_them():
     vectors, pairs = yardstick_of([sketch_of("embedding", each) for each in rows])
     near = sketch_of("embedding", rows[0] + rng.normal(0, 0.01, 384))
     assert vectors.fault(pairs[0]._replace(after=near)) is None
-    assert vectors.share_of_swaps_seen(pairs) == 1
+    assert share_of_swaps_seen(pairs, vectors.fault) == 1
 
 
 def test_a_label_is_bad_only_beside_answers_that_agree_on_another():
@@ -38,4 +39,4 @@ def test_a_label_is_bad_only_beside_answers_that_agree_on_another():
 def test_a_swap_between_two_spellings_of_one_answer_is_no_harm_to_be_seen():
     texts = ['{"team": "billing"}', '{ "team":"billing" }', '{"team": "other"}'] * 30
     labels, pairs = yardstick_of(texts)
-    assert labels.share_of_swaps_seen(pairs) == 1
+    assert share_of_swaps_seen(pairs, labels.fault) == 1

@@ -65,7 +65,7 @@ def test_one_that_cuts_off_more_answers_in_a_larger_batch_but_stays_in_the_limit
     server = serve(cut_above=40, cut_share=0.08)
     plan = stages((300, 32), (300, 100))
     run = project.gate(url=server.url, stage=plan, gates={"max_truncated": "20%"})
-    assert run.expect(1, "cut off rose from 0.0% to").failed == {("truncation", 2)}
+    assert run.expect(1, "whole answers fell from 100.0% to").failed == {("truncation", 2)}
 
 
 def test_one_whose_replies_start_to_name_another_model(project, serve):

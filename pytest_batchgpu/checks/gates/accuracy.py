@@ -14,20 +14,17 @@ from pytest_batchgpu.checks.shares import (
     share_within,
     thinking_advice,
 )
-from pytest_batchgpu.checks.verdicts import decide, failed, skipped
+from pytest_batchgpu.checks.verdicts import decide, needs_gold, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.steps import MAIN
+from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.text import abbreviate
 
 DEFAULT_FLOOR = 0.1
 """Only a broken engine misses this."""
 _FLOORS = ["min_accuracy", "min_field_accuracy", "min_class_accuracy"]
-
-
-def _floors_set(stage: StageEvidence) -> list[str]:
-    return [name for name in _FLOORS if getattr(stage.limits, name) is not None]
 
 
 @gate(limits=_FLOORS, gathers=True, rank=40)
@@ -38,15 +35,21 @@ def accuracy(stage: StageEvidence) -> Verdict:
     """
     if stage.run.has_gold:
         return judge_steps(stage, lambda step: _above_floor(stage, step.unpadded))
-    if floors := _floors_set(stage):
-        return failed(
-            f"gates.{floors[0]} is set, but the dataset has no gold answers."
-            " Name their field in data.answer_field, or remove the limit."
-        )
+    for setting in _FLOORS:
+        if getattr(stage.limits, setting) is not None:
+            return needs_gold(setting)
     return skipped(
         "The dataset has no gold answers; the truncation gate judges their format.",
         "That the answers are right: the dataset has no gold answers.",
     )
+
+
+def floor_in(limits: Limits) -> float:
+    """Return the share of records that have to be right."""
+    if limits.min_accuracy is not None:
+        return limits.min_accuracy
+    # With many fields, a healthy model may get no record wholly right.
+    return DEFAULT_FLOOR if limits.min_field_accuracy is None else 0.0
 
 
 def _above_floor(stage: StageEvidence, step: Step) -> Iterator[Part]:
@@ -57,11 +60,9 @@ def _above_floor(stage: StageEvidence, step: Step) -> Iterator[Part]:
             " answers, so only their format and length were judged.",
         )
         return
-    asked = stage.limits.min_accuracy
-    if asked is None and stage.limits.min_field_accuracy is not None:
-        asked = 0.0  # With many fields, a healthy model may get no record wholly right.
-    floor = DEFAULT_FLOOR if asked is None else asked
-    name = f"the {'default ' if asked is None else ''}floor of {units.share(floor)}"
+    floor = floor_in(stage.limits)
+    is_default = floor > 0 and stage.limits.min_accuracy is None
+    name = f"the {'default ' if is_default else ''}floor of {units.share(floor)}"
     fix = thinking_advice(step) or _by_field(step)
     rule = ShareLimit("Accuracy", lambda o: o.correct, floor, name, is_floor=True, fix=fix)
     yield share_within(stage, step, rule, step.correct, step.scored)

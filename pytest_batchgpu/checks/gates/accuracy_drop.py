@@ -9,7 +9,7 @@ from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.pairs import change_in, has_pairs, pair_up, pairing
 from pytest_batchgpu.checks.stretches import in_stretches
-from pytest_batchgpu.checks.verdicts import failed, skipped, within
+from pytest_batchgpu.checks.verdicts import failed, needs_gold, skipped, within
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -29,10 +29,7 @@ def accuracy_drop(stage: StageEvidence) -> Verdict:
     the texts are the same as their controls.
     """
     if stage.limits.max_accuracy_drop is not None and not stage.run.has_gold:
-        return failed(
-            "gates.max_accuracy_drop is set, but the dataset has no gold answers."
-            " Name their field in data.answer_field, or remove the limit."
-        )
+        return needs_gold("max_accuracy_drop")
     verdict = judge_steps(stage, lambda step: _compare(stage, step))
     if any(each.ahead.has_a_larger_batch for each in asked_stages(stage.run)):
         return verdict

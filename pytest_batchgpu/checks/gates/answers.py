@@ -9,9 +9,10 @@ from pytest_batchgpu import units
 from pytest_batchgpu.analysis.census import A_FEW, Census, shares_line
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.every_step import judge_steps
-from pytest_batchgpu.checks.findings import BAD_RECORDS, Part
+from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.shares import ShareLimit, share_in_stretches, share_within
 from pytest_batchgpu.checks.verdicts import decide, failed, skipped
+from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis import timeline
+from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.definition import gate
-from pytest_batchgpu.checks.judge import Judge
-from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, failed, within
+from pytest_batchgpu.checks.every_step import judge_steps
+from pytest_batchgpu.checks.findings import Finding, Part
+from pytest_batchgpu.checks.verdicts import decide, failed, within
 from pytest_batchgpu.evidence.samples import Replica
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.conditions import HAS_REPLICAS
 from pytest_batchgpu.plan.steps import MAIN
-from pytest_batchgpu.stats import fisher, percentile_floor
+from pytest_batchgpu.stats import percentile_floor
 
 NOTICEABLY_SLOWER = 1.5
 
@@ -31,39 +33,49 @@ def replicas(stage: StageEvidence) -> Verdict:
     if efficiency is not None:
         message += f" Their scaling efficiency is {units.share(efficiency)}."
     summary = decide(True, message, observed=efficiency, samples=len(main.outcomes))
-    alpha = Judge.of(stage).level / (len(members) * len(stage.steps) or 1)
 
-    def judge(step: Step) -> Verdict:
-        found = [verdict for each in members for verdict in _judge(stage, step, each, alpha)]
-        return all_of([summary, *found])
+    def rules(step: Step) -> Iterator[Part]:
+        yield summary
+        for replica in members:
+            yield from _rules(stage, step, replica)
 
-    return each_step(stage, judge)
+    return judge_steps(stage, rules, pools=False)
 
 
-def _judge(stage: StageEvidence, step: Step, replica: Replica, alpha: float) -> Iterator[Verdict]:
+def _rules(stage: StageEvidence, step: Step, replica: Replica) -> Iterator[Part]:
     own = [outcome for outcome in step.latest if outcome.replica == replica.number]
     rest = [outcome for outcome in step.latest if outcome.replica != replica.number]
-    if not (own and rest):
-        served = any(outcome.replica == replica.number for outcome in step.outcomes)
-        if not served and step.batch_size >= len(stage.run.replicas):
-            yield failed(f"Replica {replica} answered no record.")
-        return
-    good, others_good = (sum(outcome.good for outcome in group) for group in (own, rest))
-    if fisher(good, len(own), others_good, len(rest)) <= alpha:
-        errors = sum(outcome.error is not None for outcome in own)
-        right = "right" if stage.run.has_gold else "in a valid format"
-        yield failed(
-            f"Replica {replica} is wrong:"
-            f" {units.share(good / len(own))} of its {len(own):,} answers"
-            f" were {right}, against {units.share(others_good / len(rest))} of the others'."
-            + (f" {errors:,} of its requests failed." if errors else "")
-        )
+    if own and rest:
+        yield _worse_than(rest, own, replica, has_gold=stage.run.has_gold)
+        yield from _slower_than(rest, own, replica, stage.limits.max_replica_slowdown, step)
+    elif step.batch_size >= len(stage.run.replicas) and not any(
+        outcome.replica == replica.number for outcome in step.outcomes
+    ):
+        yield failed(f"Replica {replica} answered no record.")
+
+
+def _worse_than(
+    rest: list[Outcome], own: list[Outcome], replica: Replica, *, has_gold: bool
+) -> Finding:
+    harm, control = (Harm.among(sum(not o.good for o in each), len(each)) for each in (own, rest))
+    summary = (
+        f"Replica {replica} is {'wrong' if has_gold else 'unreadable'} in"
+        f" {units.share(harm.mean)} of its {len(own):,} answers, and the others in"
+        f" {units.share(control.mean)} of theirs."
+    )
+    if errors := sum(outcome.error is not None for outcome in own):
+        summary += f" {errors:,} of its requests failed."
+    return Finding(harm=harm, control=control, summary=summary, is_quiet=True)
+
+
+def _slower_than(
+    rest: list[Outcome], own: list[Outcome], replica: Replica, limit: float | None, step: Step
+) -> Iterator[Verdict]:
     ours = _seconds_per_token(own)
     theirs = _seconds_per_token(rest)
     if not (ours and theirs):
         return
     usual = statistics.median(theirs)
-    limit = stage.limits.max_replica_slowdown
     slowdown = statistics.median(ours) / usual
     if limit is not None:
         yield within(

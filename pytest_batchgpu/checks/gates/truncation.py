@@ -1,12 +1,13 @@
 """Answers are whole, readable and as long as before: speed from less work is no gain."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_batchgpu import units
-from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.definition import gate
+from pytest_batchgpu.checks.drops import WHOLE_ANSWERS, drop_in
 from pytest_batchgpu.checks.every_step import judge_steps
-from pytest_batchgpu.checks.findings import Finding, Part
+from pytest_batchgpu.checks.findings import EXAMPLES, Finding, Part
 from pytest_batchgpu.checks.lengths import as_long_as_before
 from pytest_batchgpu.checks.pairs import Pair, change_in, describe, has_pairs, pair_up
 from pytest_batchgpu.checks.shares import (
@@ -63,19 +64,13 @@ def _rules(stage: StageEvidence, step: Step) -> Iterator[Part]:
 
 
 def _more_cut_off(pairs: list[Pair], when: str) -> Finding:
-    flags = [(bool(_is_cut_off(p.before)), bool(_is_cut_off(p.after)), p.after) for p in pairs]
-    harm = Harm.paired((after.record_id, now - was) for was, now, after in flags)
-    newly = [after for was, now, after in flags if now > was]
-    before = sum(was for was, *_ in flags)
-    after = sum(now for _, now, _ in flags)
-    summary = (
-        f"The share of answers cut off rose from {units.share(before / len(pairs))} to"
-        f" {units.share(after / len(pairs))} {when}, on the same"
-        f" {units.count(harm.records, 'record')}. {len(newly):,} became cut off and"
-        f" {before + len(newly) - after:,} became whole."
-    )
-    examples = list(map(describe, newly[:3]))
-    return Finding(harm=harm, summary=summary, details=examples, is_quiet=True, wants="pairs")
+    flags = [
+        (p.after.record_id, not _is_cut_off(p.before), not _is_cut_off(p.after)) for p in pairs
+    ]
+    newly = [p.after for p in pairs if _is_cut_off(p.after) and not _is_cut_off(p.before)]
+    examples = map(describe, newly[:EXAMPLES])
+    found = drop_in(flags, measure=WHOLE_ANSWERS, when=when, examples=examples, wants="pairs")
+    return replace(found, is_quiet=True)
 
 
 def _is_cut_off(outcome: Outcome) -> bool | None:

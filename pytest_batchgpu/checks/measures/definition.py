@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from pytest_batchgpu.checks.findings import BAD_RECORDS, Finding, Part
+from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.evidence.answers import TextPair
+from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.routes.sketch import sketch_in
 
 Flag = Callable[[TextPair], str | None]
 """Says what is wrong with one answer, or returns None."""
-
-_TRIAL_SWAPS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +54,3 @@ class Measure:
 
     It gets every control paired with itself, and then pairs from a healthy engine.
     """
-
-
-def share_of_swaps_seen(pairs: Sequence[TextPair], flag: Flag) -> float:
-    """Give some records their neighbour's answer, and return the share that is flagged."""
-    places = range(min(_TRIAL_SWAPS, len(pairs)))
-    swapped = (pairs[place]._replace(after=pairs[place - 1].after) for place in places)
-    return sum(flag(pair) is not None for pair in swapped) / len(places)
