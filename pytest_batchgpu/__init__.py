@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pytest_batchgpu.evidence.steps import Transcript as Transcript
     from pytest_batchgpu.evidence.verdict import Verdict as Verdict
     from pytest_batchgpu.machine.nvml import GpuInfo as GpuInfo
-    from pytest_batchgpu.machine.view import GpuSampler as GpuSampler
+    from pytest_batchgpu.machine.sampler import GpuSampler as GpuSampler
     from pytest_batchgpu.night.api import run_batch as run_batch
     from pytest_batchgpu.rig.handle import EngineHandle as EngineHandle
     from pytest_batchgpu.settings.schema import Duration as Duration
@@ -42,7 +42,7 @@ _HOMES = {
     "EngineSetup": "engines.base",
     "Gauges": "evidence.samples",
     "GpuInfo": "machine.nvml",
-    "GpuSampler": "machine.view",
+    "GpuSampler": "machine.sampler",
     "Record": "workload.record",
     "ScorerKind": "workload.user_scorers",
     "ServerEngine": "engines.server",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.flaws import marks_of
 from pytest_batchgpu.evidence.bounds import BAD_RECORDS
-from pytest_batchgpu.evidence.marks import Marks
+from pytest_batchgpu.evidence.steps import Marks
 from pytest_batchgpu.routes.answer import CUT_OFF, Choice, text_of
 from pytest_batchgpu.routes.exchange import Body
 from pytest_batchgpu.settings.schema import Limits

@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from pytest_batchgpu.evidence.marks import Marks
+from pytest_batchgpu.evidence.steps import Marks
 from pytest_batchgpu.routes.answer import CUT_OFF, Choice, text_of
 from pytest_batchgpu.routes.exchange import Body, objects_in
 from pytest_batchgpu.routes.thoughts import visible_part

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from pytest_batchgpu.audit.envelopes import reports_a_failure, state_in_envelope
-from pytest_batchgpu.audit.replies import Replies, State, failed_if, worst
+from pytest_batchgpu.audit.replies import Replies, RowState, failed_if, worst
 from pytest_batchgpu.audit.values import ANSWER_FIELDS, finish_reason_in, state_after, state_of
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.row import Row
@@ -33,7 +33,7 @@ class AnswerRule:
     named: bool = False
     """The user named the field, so it counts even in a row of a known form."""
 
-    def state(self, row: Row, replies: Replies) -> State:
+    def state(self, row: Row, replies: Replies) -> RowState:
         added = self._added(row)
         finish_reason = finish_reason_in(added.get("finish_reason") or added.get("stop_reason"))
         about_the_call = {name: added[name] for name in added if name not in (self.fields or ())}
@@ -58,7 +58,7 @@ class AnswerRule:
                     break
                 if not reports_a_failure(added := self._added(row)):
                     pattern = tuple(
-                        (name, state_of(added[name]) is not State.FAILED)
+                        (name, state_of(added[name]) is not RowState.FAILED)
                         for name in candidates(added)
                     )
                     patterns.setdefault(pattern, row.where)
@@ -77,7 +77,7 @@ class AnswerRule:
                 )
         return replace(self, fields=usual or names)
 
-    def _in_envelope(self, row: Row, replies: Replies) -> State | None:
+    def _in_envelope(self, row: Row, replies: Replies) -> RowState | None:
         if stale := [name for name in ANSWER_FIELDS if name in self.given]:
             fields = {name: v for name, v in row.fields.items() if name.lower() not in stale}
             row = structs.replace(row, fields=fields)
@@ -90,7 +90,7 @@ class AnswerRule:
 
     def _answer(
         self, row: Row, added: dict[str, object], replies: Replies, finish_reason: str | None
-    ) -> State:
+    ) -> RowState:
         if self.fields is not None:
             values = [value_at(row, name) for name in self.fields]
         elif added.keys() <= {"method", "url", "body"} and isinstance(row.nested("body"), dict):
@@ -99,7 +99,7 @@ class AnswerRule:
             added.pop("error", None)
             values = [added[name] for name in ANSWER_FIELDS if name in added] or [*added.values()]
             if not values:
-                return State.ANSWERED
+                return RowState.ANSWERED
         # A text that the model is known to have written is an answer, even if it is "None".
         # Under an unusual name it may be only a field of that text, which no schema describes.
         is_whole = all(name.lower() in ANSWER_FIELDS for name in self.fields or ())
@@ -110,7 +110,7 @@ class AnswerRule:
             else state_of(each, replies)
             for each in values
         )
-        state = min(states, default=State.FAILED)
+        state = min(states, default=RowState.FAILED)
         if not (replies.was_read and len(values) == 1):
             replies.saw(values)
         return state

@@ -1,6 +1,6 @@
 """Reads the rows of batch services, which wrap each answer in fields that say how it ended."""
 
-from pytest_batchgpu.audit.replies import Replies, State, failed_if, worst
+from pytest_batchgpu.audit.replies import Replies, RowState, failed_if, worst
 from pytest_batchgpu.audit.values import as_word, finish_reason_in, is_an_error, state_of
 from pytest_batchgpu.files.row import Row, is_blank
 
@@ -13,7 +13,7 @@ _BAD_STATUSES = {
 _GOOD_STATUSES = {"", "ok", "200", "success", "succeeded", "completed", "done"}
 
 
-def state_in_envelope(row: Row, replies: Replies) -> State | None:
+def state_in_envelope(row: Row, replies: Replies) -> RowState | None:
     """Return the state of the answer in a row of a known form, or None for any other row."""
     if row.fields.keys() >= OUR_COLUMNS:
         if isinstance(output := row.fields["output"], str):
@@ -28,13 +28,13 @@ def state_in_envelope(row: Row, replies: Replies) -> State | None:
     read = row.nested if row.name_of(["custom_id"]) else row.get
     match read("response"), read("result"), read("body"):
         case {"status_code": status}, _, _ if as_word(status) != "200":  # OpenAI's, and vLLM's
-            return State.FAILED
+            return RowState.FAILED
         case ({"body": reply}, _, _) | (_, {"type": "succeeded", "message": reply}, _):
             return state_of(reply, replies)
         case {"status_code": _} as response, _, _ if len(response) == 1:
-            return State.FAILED
+            return RowState.FAILED
         case _, {"type": "errored" | "expired" | "canceled"}, _:  # Anthropic's
-            return State.FAILED
+            return RowState.FAILED
         case _, _, {"choices": _} as reply:
             return state_of(reply, replies)
     return None

@@ -8,7 +8,7 @@ from msgspec import Struct
 from pytest_batchgpu.audit.answers import AnswerRule
 from pytest_batchgpu.audit.batch_lines import ChatLine, chat_line
 from pytest_batchgpu.audit.envelopes import OUR_COLUMNS
-from pytest_batchgpu.audit.replies import Replies, State
+from pytest_batchgpu.audit.replies import Replies, RowState
 from pytest_batchgpu.audit.values import ANSWER_FIELDS
 from pytest_batchgpu.files.folders import files_in
 from pytest_batchgpu.files.header import NoHeader
@@ -22,14 +22,14 @@ ID_FIELDS = ("custom_id", "id", "record_id", "recordId")
 
 class OutputRow(Struct, frozen=True, gc=False):
     id: str
-    state: State
+    state: RowState
     row: Row
     models: tuple[str, str] | None = None
     """The model that its request names, and the one that its reply does."""
 
     @property
     def failed(self) -> bool:
-        return self.state is State.FAILED
+        return self.state is RowState.FAILED
 
 
 def data_files(path: Path) -> list[Path]:
@@ -110,25 +110,25 @@ class OutputReader:
         id_name = row.name_of(self.id_fields)
         return {name: value for name, value in row.fields.items() if name != id_name}
 
-    def count(self, id_: str, state: State, replies: Replies) -> State:
+    def count(self, id_: str, state: RowState, replies: Replies) -> RowState:
         """Hand a record's answer, if it has one, to ``look_at``. Return its state after that."""
-        if state is State.CUT_OFF:  # A column beside the text may be what says so.
+        if state is RowState.CUT_OFF:  # A column beside the text may be what says so.
             replies.choices = replies.choices or [Choice()]
             replies.choices[0].finish_reason = CUT_OFF
-        if state is State.FAILED or self.look_at(id_, replies.request, replies.choices):
+        if state is RowState.FAILED or self.look_at(id_, replies.request, replies.choices):
             return state
-        return State.FAILED
+        return RowState.FAILED
 
     def is_our_table(self, row: Row) -> bool:
         return all(self.prefix + name in row.fields for name in OUR_COLUMNS)
 
-    def _state_of(self, row: Row, replies: Replies) -> State:
+    def _state_of(self, row: Row, replies: Replies) -> RowState:
         if not (self.prefix and self.is_our_table(row)):
             return self.rule.state(row, replies)
         added = Row(row.where, {name: row.fields[self.prefix + name] for name in OUR_COLUMNS})
         return AnswerRule(()).state(added, replies)
 
-    def _result(self, id_: str, state: State, row: Row, replies: Replies) -> OutputRow:
+    def _result(self, id_: str, state: RowState, row: Row, replies: Replies) -> OutputRow:
         return OutputRow(id_, self.count(id_, state, replies), row, replies.models)
 
     def _own_id(self, row: Row) -> str | None:

@@ -11,7 +11,7 @@ from pytest_batchgpu.analysis.census import Census
 from pytest_batchgpu.audit.answers import value_at
 from pytest_batchgpu.audit.inputs import ROW_TEXT, InputRows, Inputs
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow, data_files
-from pytest_batchgpu.audit.replies import State
+from pytest_batchgpu.audit.replies import RowState
 from pytest_batchgpu.audit.stale import is_stale
 from pytest_batchgpu.audit.tally import Audit, Tally
 from pytest_batchgpu.audit.transform import tally_in_order
@@ -125,7 +125,7 @@ def _count(
             " Name the id's field with --id-field."
         )
     for result in reader.read(errors) if errors else ():
-        tally.add(result.id, State.FAILED, from_error_file=True)
+        tally.add(result.id, RowState.FAILED, from_error_file=True)
 
 
 def _is_a_copy(field: str, inputs: Inputs, reader: OutputReader, files: list[Path]) -> bool:
@@ -138,7 +138,7 @@ def _is_a_copy(field: str, inputs: Inputs, reader: OutputReader, files: list[Pat
 
 
 def _as_failed(results: Iterable[OutputRow]) -> Iterator[OutputRow]:
-    return (structs.replace(result, state=State.FAILED) for result in results)
+    return (structs.replace(result, state=RowState.FAILED) for result in results)
 
 
 def _transform_input(file: Path, output: Path, source: Path, inputs: Iterable[Path]) -> Path | None:

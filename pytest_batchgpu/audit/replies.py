@@ -12,7 +12,7 @@ from pytest_batchgpu.routes.reader import judge, read
 from pytest_batchgpu.routes.table import CHAT
 
 
-class State(enum.IntEnum):
+class RowState(enum.IntEnum):
     """How a record ended, from best to worst."""
 
     ANSWERED = 0
@@ -20,12 +20,12 @@ class State(enum.IntEnum):
     FAILED = 2
 
 
-def failed_if(condition: object) -> State:
-    return State.FAILED if condition else State.ANSWERED
+def failed_if(condition: object) -> RowState:
+    return RowState.FAILED if condition else RowState.ANSWERED
 
 
-def worst(states: Iterable[State]) -> State:
-    return max(states, default=State.FAILED)
+def worst(states: Iterable[RowState]) -> RowState:
+    return max(states, default=RowState.FAILED)
 
 
 def _texts_in(value: object) -> Iterator[str]:
@@ -58,7 +58,7 @@ class Replies:
         whole = [as_json(texts).decode()] if len(texts) > 1 else []
         self.choices = list(map(Choice, whole + texts))
 
-    def state_of(self, value: object) -> State | None:
+    def state_of(self, value: object) -> RowState | None:
         """Return the state of a whole reply, or None if the value is not one."""
         match value:
             case {"choices": _}:
@@ -70,13 +70,13 @@ class Replies:
             case {"candidates": candidates}:  # Gemini's
                 return worst(map(self._of_a_candidate, objects_in(candidates)))
             case {"promptFeedback": {"blockReason": _}}:
-                return State.FAILED
+                return RowState.FAILED
         return None
 
-    def state_of_a_chat(self, reply: bytes) -> State:
+    def state_of_a_chat(self, reply: bytes) -> RowState:
         return self._state(read(Request(CHAT.path, self.request), Reply(200, reply)))
 
-    def state_of_a_text(self, cell: str, finish_reason: str | None) -> State:
+    def state_of_a_text(self, cell: str, finish_reason: str | None) -> RowState:
         """Judge a text that the model is known to have written.
 
         Several choices, tool calls or numbers do not fit a cell as they were, so their request
@@ -89,14 +89,14 @@ class Replies:
         ending = None if (finish_reason or "").lower() in endings.CALLS_A_TOOL else finish_reason
         return self._judged(request, Choice(unescaped(cell), finish_reason=ending))
 
-    def _of_a_candidate(self, candidate: Body) -> State:
+    def _of_a_candidate(self, candidate: Body) -> RowState:
         content = candidate.get("content")
         parts = content.get("parts") if isinstance(content, dict) else content
         return self._of_parts(
             parts, candidate.get("finishReason") or candidate.get("finish_reason")
         )
 
-    def _of_parts(self, parts: object, finish_reason: object) -> State:
+    def _of_parts(self, parts: object, finish_reason: object) -> RowState:
         """A part says something if it has text or is a call. A thought does not."""
         said = [
             part
@@ -106,20 +106,22 @@ class Replies:
         reason = finish_reason if isinstance(finish_reason, str) else None
         if any(not isinstance(part.get("text"), str) for part in said):
             return (
-                State.FAILED if endings.interruption(reason) else State(endings.is_cut_off(reason))
+                RowState.FAILED
+                if endings.interruption(reason)
+                else RowState(endings.is_cut_off(reason))
             )
         return self._judged(self.request, Choice("".join(p["text"] for p in said), [], reason))
 
-    def _judged(self, request: Body, choice: Choice) -> State:
+    def _judged(self, request: Body, choice: Choice) -> RowState:
         answer = Answer(choices=[choice])
         judge(request, answer)
         return self._state(answer)
 
-    def _state(self, answer: Answer) -> State:
+    def _state(self, answer: Answer) -> RowState:
         if answer.fault:
-            return State.FAILED
+            return RowState.FAILED
         self.was_read = True
         self.choices = answer.choices
         if answer.model and isinstance(asked := self.request.get("model"), str):
             self.models = asked, answer.model
-        return State.CUT_OFF if answer.is_cut_off else State.ANSWERED
+        return RowState.CUT_OFF if answer.is_cut_off else RowState.ANSWERED

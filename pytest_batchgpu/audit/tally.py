@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow
-from pytest_batchgpu.audit.replies import State
+from pytest_batchgpu.audit.replies import RowState
 from pytest_batchgpu.files.cells import unescaped
 from pytest_batchgpu.routes.models import ModelName
 
@@ -68,7 +68,7 @@ class Tally:
         twins = (whole, f"{whole}.0") if whole.isdecimal() else (unescaped(id_),)
         return next((twin for twin in twins if twin in self._marks), id_)
 
-    def add(self, id_: str, state: State, *, from_error_file: bool = False) -> None:
+    def add(self, id_: str, state: RowState, *, from_error_file: bool = False) -> None:
         mark = self._marks.get(id_ := self.own_spelling(id_))
         if mark is None:
             self._unexpected[id_] = None
@@ -76,8 +76,8 @@ class Tally:
             self._marks[id_] = mark | _IN_ERROR_FILE
         else:
             again = _REPEATED if mark & (_ANSWERED | _FAILED) else 0
-            self._marks[id_] = mark | again | (_FAILED if state is State.FAILED else _ANSWERED)
-            self._cut_off += state is State.CUT_OFF
+            self._marks[id_] = mark | again | (_FAILED if state is RowState.FAILED else _ANSWERED)
+            self._cut_off += state is RowState.CUT_OFF
 
     def add_all(self, file: Path, results: Iterable[OutputRow]) -> None:
         errors = "error" in file.name.lower()

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_batchgpu.audit.outputs import OutputReader
-from pytest_batchgpu.audit.replies import Replies, State
+from pytest_batchgpu.audit.replies import Replies, RowState
 from pytest_batchgpu.audit.tally import Tally
 from pytest_batchgpu.audit.values import state_of
 from pytest_batchgpu.files.lines import MAX_LINE, read_lines
 from pytest_batchgpu.files.row import Row, as_id
 from pytest_batchgpu.routes.answer import Choice
 
-_Result = tuple[str | None, State | None, list[Choice]]
+_Result = tuple[str | None, RowState | None, list[Choice]]
 """The id that it names, its state unless it is torn, and what the model wrote."""
 _TORN = object()
 _SPACE = re.compile(r"\s*")

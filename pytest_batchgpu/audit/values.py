@@ -2,7 +2,7 @@
 
 import math
 
-from pytest_batchgpu.audit.replies import Replies, State, failed_if
+from pytest_batchgpu.audit.replies import Replies, RowState, failed_if
 from pytest_batchgpu.files.row import is_blank
 from pytest_batchgpu.routes import endings
 from pytest_batchgpu.routes.thoughts import is_only_a_thought
@@ -17,7 +17,7 @@ _SPELLED_EMPTY = {"NaN", "nan", "null", "NULL", "None", "<NA>", "[]", "{}"}
 _NO_ERROR = {"", "none", "false", "0"}
 
 
-def state_of(value: object, replies: Replies | None = None) -> State:
+def state_of(value: object, replies: Replies | None = None) -> RowState:
     """``replies`` knows the record's request."""
     if isinstance(value, dict) and (state := (replies or Replies()).state_of(value)) is not None:
         return state
@@ -25,7 +25,7 @@ def state_of(value: object, replies: Replies | None = None) -> State:
         case dict(fields):
             named = {str(name).lower(): each for name, each in fields.items()}
             if is_an_error(named.get("error") or named.get("errormessage")):
-                return State.FAILED
+                return RowState.FAILED
             # An object with more in it is structured output, in which one field may be empty.
             if len(named) == 1 and named.keys() & ANSWER_FIELDS:
                 return state_of(next(iter(named.values())), replies)
@@ -34,9 +34,9 @@ def state_of(value: object, replies: Replies | None = None) -> State:
             return state_of(only, replies)
         case list(items):
             has_nan = any(isinstance(each, float) and not math.isfinite(each) for each in items)
-            return failed_if(has_nan or all(state_of(each) is State.FAILED for each in items))
+            return failed_if(has_nan or all(state_of(each) is RowState.FAILED for each in items))
         case str(text) if text.strip() in _SPELLED_EMPTY or is_only_a_thought(text):
-            return State.FAILED
+            return RowState.FAILED
     return failed_if(is_blank(value))
 
 
@@ -47,9 +47,9 @@ def finish_reason_in(value: object) -> str | None:
     return reason if is_a_word and reason not in _SPELLED_EMPTY else None
 
 
-def state_after(finish_reason: str | None) -> State:
+def state_after(finish_reason: str | None) -> RowState:
     if endings.is_cut_off(finish_reason):
-        return State.CUT_OFF
+        return RowState.CUT_OFF
     return failed_if(endings.interruption(finish_reason))
 
 

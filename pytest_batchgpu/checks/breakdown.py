@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec import structs
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks import findings
+from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.shares import ShareLimit, share_in_stretches, share_within
 from pytest_batchgpu.checks.verdicts import failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -21,7 +21,7 @@ _MOST_CLASSES = 200
 _RECORDS_A_CLASS = 5
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """A field, or a class, with the outcomes whose gold answers have it."""
 
     kind: Kind
@@ -29,7 +29,7 @@ class Part(NamedTuple):
     outcomes: list[Outcome]
 
     def is_right(self, outcome: Outcome) -> bool | None:
-        """None if the outcome's gold answer lacks this part."""
+        """None if the outcome's gold answer lacks this subset."""
         return _MARKS[self.kind](outcome).get(self.name)
 
     @property
@@ -47,44 +47,46 @@ _MARKS: dict[Kind, Callable[[Outcome], Mapping[str, bool]]] = {
 }
 
 
-def parts_of(step: Step, kind: Kind) -> list[Part]:
+def subsets_of(step: Step, kind: Kind) -> list[Subset]:
     """Return the step's fields or classes, the least accurate first."""
     found = defaultdict(list)
     for outcome in step.outcomes:
         for name in _MARKS[kind](outcome):
             found[name].append(outcome)
-    parts = [Part(kind, name, outcomes) for name, outcomes in found.items()]
-    return sorted(parts, key=lambda part: (part.accuracy, part.name))
+    subsets = [Subset(kind, name, outcomes) for name, outcomes in found.items()]
+    return sorted(subsets, key=lambda subset: (subset.accuracy, subset.name))
 
 
-def worth_showing(stage: StageEvidence, step: Step) -> list[Part]:
+def worth_showing(stage: StageEvidence, step: Step) -> list[Subset]:
     """Return any fields, and the classes if they have a floor or the task looks like labelling."""
-    fields = parts_of(step, "field")
-    classes = parts_of(step, "class")
+    fields = subsets_of(step, "field")
+    classes = subsets_of(step, "class")
     few = 1 < len(classes) <= min(_MOST_CLASSES, step.scored / _RECORDS_A_CLASS)
     labels = few and not fields and stage.run.settings.dataset != "practice"
     return fields + classes if labels or _floors(stage, "class") is not None else fields
 
 
-def floors_met(stage: StageEvidence, step: Step) -> Iterator[findings.Part]:
-    """Measure each part that is under its floor. A part is judged like a small step."""
+def floors_met(stage: StageEvidence, step: Step) -> Iterator[Part]:
+    """Measure each subset that is under its floor. A subset is judged like a small step."""
     for kind in _MARKS:
         if (floors := _floors(stage, kind)) is None:
             continue
         setting = f"gates.min_{kind}_accuracy"
-        parts = parts_of(step, kind)
+        subsets = subsets_of(step, kind)
         if step.kind is MAIN:
-            yield from _absent(stage, kind, floors, [part.name for part in parts])
-        for part in parts:
-            if (floor := floors.get(part.name) if isinstance(floors, dict) else floors) is None:
+            yield from _absent(stage, kind, floors, [subset.name for subset in subsets])
+        for subset in subsets:
+            if (floor := floors.get(subset.name) if isinstance(floors, dict) else floors) is None:
                 continue
-            what = f"Accuracy in the {kind} {one_line(part.name, 60)}"
+            what = f"Accuracy in the {kind} {one_line(subset.name, 60)}"
             rule = ShareLimit(
-                what, part.is_right, floor, f"{setting} = {units.share(floor)}", is_floor=True
+                what, subset.is_right, floor, f"{setting} = {units.share(floor)}", is_floor=True
             )
-            own = structs.replace(step, outcomes=part.outcomes, ids=[o.id for o in part.outcomes])
-            if not rule.meets(part.accuracy):
-                yield share_within(stage, own, rule, part.correct, len(part.outcomes))
+            own = structs.replace(
+                step, outcomes=subset.outcomes, ids=[o.id for o in subset.outcomes]
+            )
+            if not rule.meets(subset.accuracy):
+                yield share_within(stage, own, rule, subset.correct, len(subset.outcomes))
             yield from share_in_stretches(step, rule)
 
 

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.capacity import NEARLY_FULL, capacity_in, emptiest_step, shown_at_once
-from pytest_batchgpu.checks.bounds import bounds_in
 from pytest_batchgpu.checks.definition import Gate
+from pytest_batchgpu.checks.gates.fidelity import fidelity
 from pytest_batchgpu.checks.table import (
     built_in_gates,
     gates_at,
@@ -230,3 +230,15 @@ def _never_tested(run: Run) -> Iterator[str]:
         )
     if steps and all(step.usage.mean_utilization == 0 for step in steps):
         yield "That the engine uses the GPU: its utilization was zero throughout."
+
+
+def bounds_in(verdicts: Iterable[Verdict]) -> Bounds:
+    """Return the widest bounds of one stage's verdicts.
+
+    An answer by itself cannot show a swap, so bad records are bounded only beside controls.
+    """
+    found = [(each.name, *bound) for each in verdicts for bound in each.bounds.items()]
+    drops = [bound for _, name, bound in found if name == ACCURACY_DROP.name]
+    bad = {gate: bound for gate, name, bound in found if name == BAD_RECORDS.name}
+    most_bad = max(bad.values()) if fidelity.name in bad else 1
+    return Bounds(max(drops, default=None), most_bad if most_bad < 1 else None)

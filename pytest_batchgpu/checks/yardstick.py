@@ -8,7 +8,7 @@ from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.routes.sketch import sketch_in
 from pytest_batchgpu.stats import wilson
 
-Reading = Callable[[str], str | None]
+Extractor = Callable[[str], str | None]
 """Takes from an answer the part that has to stay the same."""
 
 _STEADY = 0.95
@@ -24,7 +24,7 @@ class Yardstick:
         self,
         controls: Sequence[TextPair],
         healthy: Sequence[TextPair],
-        readings: Mapping[str, Reading],
+        readings: Mapping[str, Extractor],
     ) -> None:
         """``controls`` show what answers are like. ``healthy`` are pairs from a healthy engine."""
         self._spoiled = flag_for(controls, [])
@@ -78,6 +78,6 @@ def healthy_rate(flagged: int, pairs: int) -> float:
     return max(_LEAST_HEALTHY_RATE, wilson(flagged, pairs, 0.9)[1])
 
 
-def _keeps(read: Reading, healthy: Sequence[TextPair]) -> bool:
+def _keeps(read: Extractor, healthy: Sequence[TextPair]) -> bool:
     kept = sum(read(pair.before) == read(pair.after) for pair in healthy)
     return len(healthy) >= PAIRS_TO_KNOW_THAT and kept >= _STEADY * len(healthy)

@@ -6,15 +6,14 @@ from pathlib import Path
 from pytest_batchgpu import checks
 from pytest_batchgpu.checks.conclusion import judge_again
 from pytest_batchgpu.checks.table import installed_gates, refuse_unchecked_limits
-from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.errors import InputError, SaveError
-from pytest_batchgpu.evidence.first_verdicts import keep_first_verdicts, read_first_verdicts
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.run import Run
+from pytest_batchgpu.evidence.upgrade import keep_first_verdicts, read_first_verdicts
 from pytest_batchgpu.report.document import build_report
 from pytest_batchgpu.report.files import withdraw_reports, write_baseline, write_reports
 from pytest_batchgpu.report.terminal import summary_lines, verdict_line
-from pytest_batchgpu.settings.sources import override
+from pytest_batchgpu.settings.sources import in_ci, override
 from pytest_batchgpu.stages.extensions import check_extensions, share_the_budget
 from pytest_batchgpu.stages.prepare import (
     attach_baseline,

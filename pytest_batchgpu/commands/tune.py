@@ -2,26 +2,25 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import filelock
 import msgspec
 
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.atomic import write_atomically
+from pytest_batchgpu.evidence.writer import claim_folder
+from pytest_batchgpu.files.durable import write_atomically
 from pytest_batchgpu.machine.nvml import Nvml
-from pytest_batchgpu.machine.signals import sigterm_as_interrupt
+from pytest_batchgpu.machine.own_process import sigterm_as_interrupt
 from pytest_batchgpu.settings.sources import load_settings
 from pytest_batchgpu.settings.writing import as_toml
 from pytest_batchgpu.text import escape_controls
 from pytest_batchgpu.tune.reports import render_markdown, terminal_lines, write_html
-from pytest_batchgpu.tune.result import Result
+from pytest_batchgpu.tune.result import SearchResult
 from pytest_batchgpu.tune.runs import Runs
 from pytest_batchgpu.tune.search import Search
 from pytest_batchgpu.tune.setup import Setup
 
-_LOCK = ".batchgpu.lock"
 _RESULT = "tune.json"
 _BEST = "best.toml"
 
@@ -32,10 +31,12 @@ def main(*, config: Path | None, out: Path, assignments: Sequence[str]) -> int:
     settings = load_settings(config, {}, assignments, search_from=Path.cwd())
     setup = Setup(settings, Nvml().info)
 
-    def save(result: Result) -> None:
+    def save(result: SearchResult) -> None:
         write_atomically(out / _RESULT, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
 
-    with _claimed(out), sigterm_as_interrupt():
+    with contextlib.ExitStack() as stack:
+        stack.callback(claim_folder(out, _holds_a_search, "search", "--out").release)
+        stack.enter_context(sigterm_as_interrupt())
         search = Search(setup, Runs(setup, out, _say), save)
         save(search.result)
         for name in (_BEST, "summary.md", "report.html"):
@@ -55,17 +56,8 @@ def main(*, config: Path | None, out: Path, assignments: Sequence[str]) -> int:
     return 0 if search.has_a_reference else 1
 
 
-@contextlib.contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    if not (out / _RESULT).exists() and any(path.name != _LOCK for path in out.iterdir()):
-        raise InputError(f"{out} has files that are not a search's. Pass a new or empty --out.")
-    try:
-        lock = filelock.FileLock(out / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another search is writing to {out}. Pass another --out.") from None
-    with lock:
-        yield
+def _holds_a_search(folder: Path) -> bool:
+    return (folder / _RESULT).exists()
 
 
 def _say(message: str) -> None:

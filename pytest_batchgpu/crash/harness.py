@@ -19,10 +19,9 @@ from pytest_batchgpu.crash.schedule import SIGNALS, Schedule, parse_schedule
 from pytest_batchgpu.crash.timing import timing_of
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.trials import Resume, Timing, Trial
-from pytest_batchgpu.machine.command import fill_command
-from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.machine.child import Workspace, fill_command
+from pytest_batchgpu.machine.own_process import allow_connections
 from pytest_batchgpu.machine.sampler import Sampler
-from pytest_batchgpu.machine.workspace import Workspace
 from pytest_batchgpu.rig.loop import Loop
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.routes.exchange import Body, Reply

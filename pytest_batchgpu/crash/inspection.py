@@ -10,7 +10,7 @@ from msgspec import structs
 
 from pytest_batchgpu.audit.envelopes import reports_a_failure
 from pytest_batchgpu.audit.outputs import OutputRow
-from pytest_batchgpu.audit.replies import State
+from pytest_batchgpu.audit.replies import RowState
 from pytest_batchgpu.audit.tally import Audit, Tally
 from pytest_batchgpu.crash.output import Contents
 from pytest_batchgpu.crash.schedule import Kind
@@ -56,7 +56,7 @@ def inspect_output(
             continue
         if call_log and not result.failed and id_ in tally and id_ not in call_log.delivered:
             if id_ in call_log.called:
-                result = structs.replace(result, state=State.FAILED)
+                result = structs.replace(result, state=RowState.FAILED)
             elif call_log.all_traced:
                 invented.append(id_)
         if not result.failed:

@@ -8,7 +8,7 @@ from pytest_batchgpu.crash.schedule import Stop
 from pytest_batchgpu.evidence.trials import StopEvidence
 
 
-class Progress:
+class TrialProgress:
     """One trial's account of which records were begun and finished, and when a stop is due."""
 
     def __init__(self, records: int) -> None:
@@ -101,7 +101,7 @@ class Progress:
 class OutputWatch:
     """Follows a job that loads its own model, by the rows that appear in its output or vanish."""
 
-    def __init__(self, output: JobOutput, progress: Progress) -> None:
+    def __init__(self, output: JobOutput, progress: TrialProgress) -> None:
         self._output = output
         self._progress = progress
         self._signature: object = None

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from pytest_batchgpu.crash.calls import Calls
 from pytest_batchgpu.crash.faults import Faults
-from pytest_batchgpu.crash.progress import Progress
+from pytest_batchgpu.crash.progress import TrialProgress
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.engines.http.frontend import Frontend, read_body, respond
 from pytest_batchgpu.errors import EngineError
@@ -33,7 +33,7 @@ class Proxy(Frontend):
         """Replies that the engine gave before, by record."""
         self._replies: dict[bytes, asyncio.Task[Reply]] = {}
         self._callers = 0
-        self.follow(Progress(0), Faults(0), {})
+        self.follow(TrialProgress(0), Faults(0), {})
 
     async def stop(self) -> None:
         await super().stop()
@@ -41,7 +41,7 @@ class Proxy(Frontend):
             reply.cancel()
         await asyncio.gather(*self._replies.values(), return_exceptions=True)
 
-    def follow(self, progress: Progress, faults: Faults, instead: Mapping[str, Reply]) -> None:
+    def follow(self, progress: TrialProgress, faults: Faults, instead: Mapping[str, Reply]) -> None:
         """Start on a new trial. The engine's answers are replayed, or those ``instead`` of them."""
         self._progress = progress
         self._faults = faults

@@ -10,8 +10,7 @@ from pathlib import Path
 from pytest_batchgpu.crash import file_tracing
 from pytest_batchgpu.crash.operations import Follower
 from pytest_batchgpu.crash.proxy import Proxy
-from pytest_batchgpu.machine.child import Child, SpawnOptions
-from pytest_batchgpu.machine.command import fill_command
+from pytest_batchgpu.machine.child import Child, SpawnOptions, fill_command
 from pytest_batchgpu.settings.schema import Command, Settings
 from pytest_batchgpu.workload.record import Record
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping
 
 from pytest_batchgpu.analysis.timeline import seconds_per_record
-from pytest_batchgpu.crash.progress import Progress
+from pytest_batchgpu.crash.progress import TrialProgress
 from pytest_batchgpu.evidence.trials import Timing, Trial
 
 _STRETCHES = 8
@@ -14,7 +14,7 @@ _AT_ONCE_S = 0.05
 
 
 def timing_of(
-    trial: Trial, progress: Progress, lengths: Mapping[str, int], batch_size: int
+    trial: Trial, progress: TrialProgress, lengths: Mapping[str, int], batch_size: int
 ) -> Timing:
     """``lengths`` are those of the records' prompts."""
     starts = sorted(progress.began_at.values())
@@ -29,7 +29,7 @@ def timing_of(
     )
 
 
-def _seconds_per_record(trial: Trial, progress: Progress, starts: list[float]) -> float | None:
+def _seconds_per_record(trial: Trial, progress: TrialProgress, starts: list[float]) -> float | None:
     began = progress.began_at
     ended = progress.ended_at
     if not ended:

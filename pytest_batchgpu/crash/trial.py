@@ -15,7 +15,7 @@ from pytest_batchgpu.crash.faults import Faults
 from pytest_batchgpu.crash.inspection import CallLog, inspect_output
 from pytest_batchgpu.crash.operations import Follower, Gap
 from pytest_batchgpu.crash.output import JobOutput, Unreadable
-from pytest_batchgpu.crash.progress import OutputWatch, Progress
+from pytest_batchgpu.crash.progress import OutputWatch, TrialProgress
 from pytest_batchgpu.crash.schedule import SIGNALS, Schedule, Stop, format_schedule
 from pytest_batchgpu.crash.subject import OUTPUT, JobUnderTest, Start
 from pytest_batchgpu.evidence.trials import Ids, StopEvidence, Trial
@@ -51,7 +51,7 @@ class TrialRun:
     """
 
     def __init__(self, job: JobUnderTest, schedule: Schedule, options: TrialOptions) -> None:
-        self.progress = Progress(len(job.records))
+        self.progress = TrialProgress(len(job.records))
         self.saved: dict[str, Row] = {}
         """The rows that hold an answer in the end."""
         self.gaps: list[Gap] = []

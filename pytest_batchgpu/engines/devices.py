@@ -1,11 +1,12 @@
-"""Works out which of the visible GPUs an engine will use, before it starts."""
+"""Works out whether an engine is on this machine, and which GPUs it will use, before it starts."""
 
+import ipaddress
 import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
-from pytest_batchgpu.engines.locality import uses_local_gpus
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.machine.nvml import Gpu
@@ -75,3 +76,23 @@ def _parallel_size(settings: Settings) -> int:
     flags = _PARALLEL_FLAG.findall(command if isinstance(command, str) else " ".join(command))
     sizes = [*flags, *(str(named_arguments(settings).get(name)) for name in _PARALLEL_SIZES)]
     return max(1, math.prod(int(size) for size in sizes if size.isdecimal()))
+
+
+def uses_this_machine(settings: Settings) -> bool:
+    if not settings.urls:
+        return not settings.ray_address and engine_kind(settings.engine or DEFAULT_ENGINE).local
+    if settings.server_is_local is not None:
+        return settings.server_is_local
+    return all(_is_loopback(urlsplit(url).hostname or "") for url in settings.urls)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def uses_local_gpus(settings: Settings) -> bool:
+    return uses_this_machine(settings) and settings.engine_args.get("device") != "cpu"

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-from pytest_batchgpu.engines.locality import uses_local_gpus
+from pytest_batchgpu.engines.devices import uses_local_gpus
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.machine.nvml import GpuInfo

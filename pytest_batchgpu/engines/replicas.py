@@ -7,10 +7,9 @@ from dataclasses import replace
 from msgspec import structs
 
 from pytest_batchgpu.engines.base import Engine
-from pytest_batchgpu.engines.devices import replica_shares
+from pytest_batchgpu.engines.devices import replica_shares, uses_this_machine
 from pytest_batchgpu.engines.factory import make_engine
 from pytest_batchgpu.engines.http.endpoint import Endpoint
-from pytest_batchgpu.engines.locality import uses_this_machine
 from pytest_batchgpu.engines.pool import Pool
 from pytest_batchgpu.engines.ray.cluster import Cluster
 from pytest_batchgpu.engines.ray.engine import RayEngine

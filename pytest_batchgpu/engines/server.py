@@ -9,8 +9,7 @@ from pytest_batchgpu.engines.http.endpoint import Endpoint
 from pytest_batchgpu.engines.openai import OpenAIEngine
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import EngineError
-from pytest_batchgpu.machine.child import GRACE_S, Child
-from pytest_batchgpu.machine.command import fill_command
+from pytest_batchgpu.machine.child import GRACE_S, Child, fill_command
 from pytest_batchgpu.routes.exchange import Reply, Request
 from pytest_batchgpu.settings.secrets import api_key
 

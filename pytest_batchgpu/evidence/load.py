@@ -11,7 +11,7 @@ from pytest_batchgpu.evidence.samples import Gauges
 FULL_CACHE = 0.9
 
 
-class Reading(NamedTuple):
+class GaugeReading(NamedTuple):
     gauges: Gauges
     in_flight: int
     """How many requests the harness was waiting for."""
@@ -45,7 +45,7 @@ class EngineLoad(Struct, kw_only=True):
     """None if no reading fell in that time. Older runs did not save it."""
 
 
-def summarise_load(readings: Sequence[Reading], batch_size: int) -> EngineLoad | None:
+def summarise_load(readings: Sequence[GaugeReading], batch_size: int) -> EngineLoad | None:
     """Summarise a step's readings. The first is from before the step, for its counters."""
     if len(readings) < 2:
         return None

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from pytest_batchgpu.evidence.records import read_json_lines
-from pytest_batchgpu.files.atomic import replacing
+from pytest_batchgpu.files.durable import replacing
 from pytest_batchgpu.settings.secrets import Redactor
 
 FILE = "requests.jsonl"

@@ -6,9 +6,21 @@ from msgspec import Struct, field, structs
 
 from pytest_batchgpu.evidence.load import EngineLoad
 from pytest_batchgpu.evidence.margins import Draws, Scored
-from pytest_batchgpu.evidence.marks import Marks
 from pytest_batchgpu.evidence.samples import Usage
 from pytest_batchgpu.plan.steps import STEPS, StepKind
+
+
+class Marks(Struct, kw_only=True, omit_defaults=True, gc=False):
+    prompt: int
+    text: int
+    """These two are hashes."""
+    flaw: str | None = None
+    """Such as "a loop"."""
+    is_a_refusal: bool = False
+    is_prose: bool = False
+    """Its text is one that different prompts have no reason to share."""
+    has_copies: bool | None = None
+    """Whether its several samples are all the same. None unless they should differ."""
 
 
 class Outcome(Struct, kw_only=True, gc=False):

@@ -1,16 +1,25 @@
-"""Brings what an earlier version saved up to date. The reader applies each function once.
+"""Brings what an earlier version saved up to date. The reader applies each upgrade once.
 
 A field that can simply be absent needs no rule here: it has a default.
 """
+
+import contextlib
+from pathlib import Path
+
+import msgspec
 
 from pytest_batchgpu.evidence.baseline import Baseline
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.session import SessionRecord, skip_notice
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.trials import Resume
+from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.files.durable import write_atomically
 
 _GATES_SINCE = {"origin": 1, "fidelity": 2, "answers": 5}
 """The first ``evidence_version`` that has each gate's evidence."""
+FIRST_REPORT = "report.first.json"
+_GATHERS_SINCE = 5
 
 
 def upgrade_run(run: Run) -> None:
@@ -64,3 +73,27 @@ def _restore_laps(step: Step) -> None:
         record, _, lap = outcome.id.rpartition("#")
         if outcome.lap is None and record in ids and lap.isdecimal():
             outcome.lap = int(lap)
+
+
+class _Report(msgspec.Struct):
+    gates: list[Verdict]
+    overrides: list[str] = []
+
+
+def read_first_verdicts(folder: Path, run: Run) -> list[Verdict]:
+    """Return the verdicts that an earlier version gave its run, which still stand.
+
+    Its stages could not gather what today's rules would ask for. There are none for a newer run, or
+    if the report is gone or was made with other limits.
+    """
+    for name in (FIRST_REPORT, "report.json") if run.evidence_version < _GATHERS_SINCE else ():
+        with contextlib.suppress(OSError, ValueError):
+            report = msgspec.json.decode((folder / name).read_bytes(), type=_Report)
+            return [] if report.overrides else report.gates
+    return []
+
+
+def keep_first_verdicts(folder: Path, verdicts: list[Verdict]) -> None:
+    """Call this before report.json is written again."""
+    if verdicts and not (folder / FIRST_REPORT).exists():
+        write_atomically(folder / FIRST_REPORT, msgspec.json.encode(_Report(verdicts)))

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import filelock
@@ -11,13 +12,12 @@ import msgspec
 from msgspec import structs
 
 from pytest_batchgpu.errors import InputError, saving
-from pytest_batchgpu.evidence.first_verdicts import FIRST_REPORT
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.samples import Sample
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.steps import Transcript
-from pytest_batchgpu.files.appending import write_all
-from pytest_batchgpu.files.atomic import write_atomically
+from pytest_batchgpu.evidence.upgrade import FIRST_REPORT
+from pytest_batchgpu.files.durable import write_all, write_atomically
 
 HOME = ".batchgpu"
 """Where a run makes a folder of its own, unless ``out`` names one."""
@@ -38,18 +38,17 @@ class RunWriter:
         self._session = session
         out = run.settings.out
         baseline = run.settings.baseline
+        if out and baseline:
+            _refuse_to_overwrite(Path(baseline), Path(out))
         try:
-            self.folder = _claim(Path(out), baseline) if out else _new_folder(home)
-            self._lock = filelock.FileLock(self.folder / _LOCK)
-            self._lock.acquire(blocking=False)
+            self.folder = Path(out).absolute() if out else _new_folder(home)
+            self._lock = claim_folder(self.folder, _holds_a_run, "run", "--gpu-out")
             for pattern in _OURS:
                 for stale in self.folder.glob(pattern):
                     stale.unlink()
             # Unbuffered, so that each line outlives even SIGKILL.
             self._records = (self.folder / "records.jsonl").open("wb", buffering=0)
             self._samples = (self.folder / "samples.jsonl").open("wb", buffering=0)
-        except filelock.Timeout:
-            raise InputError(f"Another run is writing to {out}. Pass another --gpu-out.") from None
         except OSError as error:
             raise InputError(
                 f"Cannot write to {out or home}: {error.strerror}. Pass another --gpu-out."
@@ -96,18 +95,28 @@ def _append(file: io.FileIO, value: object) -> None:
         write_all(file.fileno(), _encode(value) + b"\n")
 
 
-def _claim(folder: Path, baseline: str | None) -> Path:
-    """Create the folder, and refuse it unless it is empty or holds an earlier run."""
-    folder = folder.absolute()
-    real = folder.resolve()
-    if baseline and Path(baseline).resolve() in (real, real / "baseline.json"):
-        raise InputError(f"{folder} holds this run's baseline. Pass another --gpu-out.")
+def claim_folder(
+    folder: Path, is_ours: Callable[[Path], bool], owner: str, option: str
+) -> filelock.BaseFileLock:
+    """Create and lock the folder of a run or a search. It has to be empty, or an earlier one's."""
     folder.mkdir(parents=True, exist_ok=True)
-    if any(path.name != _LOCK for path in folder.iterdir()) and not _holds_a_run(folder):
+    if any(path.name != _LOCK for path in folder.iterdir()) and not is_ours(folder):
         raise InputError(
-            f"{folder} has files that are not a run's. Pass a new or empty folder as --gpu-out."
+            f"{folder} has files that are not a {owner}'s. Pass a new or empty folder as {option}."
         )
-    return folder
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another {owner} is writing to {folder}. Pass another {option}."
+        ) from None
+    return lock
+
+
+def _refuse_to_overwrite(baseline: Path, folder: Path) -> None:
+    if baseline.resolve() in (folder.resolve(), folder.resolve() / "baseline.json"):
+        raise InputError(f"{folder} holds this run's baseline. Pass another --gpu-out.")
 
 
 def _holds_a_run(folder: Path) -> bool:

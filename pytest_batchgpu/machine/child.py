@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.text import one_line
 
 GRACE_S = 5.0
@@ -140,3 +143,32 @@ class Child:
             shown = [cause, "...", *shown]
         quoted = "".join(f"\n  | {one_line(line, 500)}" for line in shown)
         return f"\nFrom its log, {self._log.name}:{quoted}"
+
+
+def fill_command(command: str | Sequence[str], values: Mapping[str, object]) -> list[str]:
+    """Split a command into words, and fill in each ``{name}``.
+
+    Splitting comes first, so that a value is always one whole argument.
+    """
+    try:
+        words = shlex.split(command) if isinstance(command, str) else list(command)
+    except ValueError as error:
+        raise InputError(
+            f"Cannot read a command in the settings: {error}. Fix its quotes."
+        ) from None
+    if not words:
+        raise InputError("A command in the settings is empty. Fill it in or remove it.")
+    placeholder = re.compile(r"\{(\w+)\}")
+    return [placeholder.sub(lambda m: str(values.get(m[1], m[0])), word) for word in words]
+
+
+class Workspace:
+    def __init__(self, logs: Path, temp: Path) -> None:
+        self._logs = logs
+        self._temp = temp
+        self._numbers = itertools.count(1)
+
+    def spawn_options(self, role: str, env: Mapping[str, str] | None = None) -> SpawnOptions:
+        """Return the options for a new child process, with a log of its own named for ``role``."""
+        log = self._logs / f"{role}-{next(self._numbers)}.log"
+        return SpawnOptions(log, env or {}, temp_root=self._temp)

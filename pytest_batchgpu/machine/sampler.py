@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from pytest_batchgpu.errors import SaveError
-from pytest_batchgpu.evidence.samples import Gauges, GpuReading, NodeReading, Phase, Sample
+from pytest_batchgpu.evidence.samples import Gauges, GpuReading, NodeReading, Phase, Sample, Usage
 from pytest_batchgpu.machine.host import Host, HostReading
 from pytest_batchgpu.machine.measurement import Measurement
 from pytest_batchgpu.machine.nvml import Gpu, Nvml
@@ -145,3 +145,29 @@ class Sampler:
 
 def _total(values: Sequence[int | None]) -> int | None:
     return None if None in values else sum(filter(None, values))
+
+
+class GpuSampler:
+    """What the ``gpu_sampler`` fixture gives a test."""
+
+    def __init__(self, sampler: Sampler, measurement: Measurement) -> None:
+        self._sampler = sampler
+        self._measurement = measurement
+
+    @property
+    def samples(self) -> list[Sample]:
+        """This test's samples, up to now."""
+        self._sampler.take()
+        return list(self._measurement.samples)
+
+    @property
+    def summary(self) -> Usage:
+        """This test's figures up to now, weighted by time."""
+        self._sampler.take()
+        return self._measurement.summary
+
+    @contextmanager
+    def measure(self) -> Iterator[Measurement]:
+        """Measure a ``with`` block. The result has its own ``samples`` and ``summary``."""
+        with self._sampler.measure() as measurement:
+            yield measurement

@@ -40,7 +40,7 @@ _TRACE = 0x7FF00000
 _TEXT = (".jsonl", ".ndjson", ".csv", ".tsv")
 
 
-class Call(NamedTuple):
+class Syscall(NamedTuple):
     """A system call's numbers, and which of its arguments say what."""
 
     x86_64: int
@@ -52,32 +52,32 @@ class Call(NamedTuple):
     flags: int | None = None
 
 
-_WRITE = Call(1, 64, "write", 0)
+_WRITE = Syscall(1, 64, "write", 0)
 _CALLS = [
     _WRITE,
-    Call(18, 68, "write", 0),  # pwrite64
-    Call(20, 66, "write", 0),  # writev
-    Call(296, 70, "write", 0),  # pwritev
-    Call(328, 287, "write", 0),  # pwritev2
-    Call(40, 71, "write", 0),  # sendfile
-    Call(326, 285, "write", 2),  # copy_file_range
-    Call(74, 82, "sync", 0),  # fsync
-    Call(75, 83, "sync", 0),  # fdatasync
-    Call(77, 46, "truncate", 0),  # ftruncate
-    Call(76, 45, "truncate", path=0),
-    Call(2, None, "open", path=0, flags=1),
-    Call(257, 56, "open", 0, 1, flags=2),  # openat
-    Call(85, None, "open", path=0),  # creat
-    Call(83, None, "create", path=0),  # mkdir
-    Call(258, 34, "create", 0, 1),  # mkdirat
-    Call(86, None, "create", path=1),  # link
-    Call(265, 37, "create", 2, 3),  # linkat
-    Call(82, None, "rename", path=1),
-    Call(264, 38, "rename", 2, 3),  # renameat
-    Call(316, 276, "rename", 2, 3),  # renameat2
-    Call(87, None, "unlink", path=0),
-    Call(263, 35, "unlink", 0, 1),  # unlinkat
-    Call(84, None, "unlink", path=0),  # rmdir
+    Syscall(18, 68, "write", 0),  # pwrite64
+    Syscall(20, 66, "write", 0),  # writev
+    Syscall(296, 70, "write", 0),  # pwritev
+    Syscall(328, 287, "write", 0),  # pwritev2
+    Syscall(40, 71, "write", 0),  # sendfile
+    Syscall(326, 285, "write", 2),  # copy_file_range
+    Syscall(74, 82, "sync", 0),  # fsync
+    Syscall(75, 83, "sync", 0),  # fdatasync
+    Syscall(77, 46, "truncate", 0),  # ftruncate
+    Syscall(76, 45, "truncate", path=0),
+    Syscall(2, None, "open", path=0, flags=1),
+    Syscall(257, 56, "open", 0, 1, flags=2),  # openat
+    Syscall(85, None, "open", path=0),  # creat
+    Syscall(83, None, "create", path=0),  # mkdir
+    Syscall(258, 34, "create", 0, 1),  # mkdirat
+    Syscall(86, None, "create", path=1),  # link
+    Syscall(265, 37, "create", 2, 3),  # linkat
+    Syscall(82, None, "rename", path=1),
+    Syscall(264, 38, "rename", 2, 3),  # renameat
+    Syscall(316, 276, "rename", 2, 3),  # renameat2
+    Syscall(87, None, "unlink", path=0),
+    Syscall(263, 35, "unlink", 0, 1),  # unlinkat
+    Syscall(84, None, "unlink", path=0),  # rmdir
 ]
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -128,7 +128,7 @@ def _become(command: tuple[str, ...], numbers: list[int]) -> NoReturn:
     os._exit(127)
 
 
-def _change(thread: int, calls: dict[int, Call], folder: Path) -> tuple[str, str] | None:
+def _change(thread: int, calls: dict[int, Syscall], folder: Path) -> tuple[str, str] | None:
     """Return what the stopped thread is about to do, and to which of the folder's files."""
     try:
         info = ctypes.create_string_buffer(88)
@@ -149,7 +149,7 @@ def _change(thread: int, calls: dict[int, Call], folder: Path) -> tuple[str, str
         return None
 
 
-def _effect(call: Call, flags: int, file: Path) -> str | None:
+def _effect(call: Syscall, flags: int, file: Path) -> str | None:
     if call.operation == "open" and file.exists():
         return "truncate" if flags & os.O_TRUNC and file.stat().st_size else None
     if call.operation in ("open", "create"):
@@ -157,7 +157,7 @@ def _effect(call: Call, flags: int, file: Path) -> str | None:
     return call.operation if call.operation != "unlink" or file.exists() else None
 
 
-def _file(thread: int, call: Call, arguments: list[int]) -> Path:
+def _file(thread: int, call: Syscall, arguments: list[int]) -> Path:
     name = b"" if call.path is None else _read(thread, arguments[call.path], 4096)
     number = (
         _AT_FDCWD if call.descriptor is None else ctypes.c_int(arguments[call.descriptor]).value

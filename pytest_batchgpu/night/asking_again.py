@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import numpy as np
 
 from pytest_batchgpu.checks.measures.spoiled import share_of_swaps_seen
-from pytest_batchgpu.checks.yardstick import Reading, Yardstick, healthy_rate
+from pytest_batchgpu.checks.yardstick import Extractor, Yardstick, healthy_rate
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.night.input import Entry
 from pytest_batchgpu.night.journal import Journal
@@ -36,7 +36,7 @@ class AskingAgain:
     """
 
     def __init__(
-        self, journal: Journal, rehearsal: Rehearsal, readings: Mapping[str, Reading]
+        self, journal: Journal, rehearsal: Rehearsal, readings: Mapping[str, Extractor]
     ) -> None:
         self._journal = journal
         self._healthy = rehearsal.steady_pairs

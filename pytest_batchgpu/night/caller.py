@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
 
 @dataclass
-class _Kind:
+class _Health:
     in_flight: int = 0
     failures: defaultdict[int, deque[float]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=100))
@@ -85,7 +85,7 @@ class Caller:
         self.redact = redact
         self.stopping = stopping
         self._servers = servers
-        self._kinds: defaultdict[tuple[str, str], _Kind] = defaultdict(_Kind)
+        self._kinds: defaultdict[tuple[str, str], _Health] = defaultdict(_Health)
         self.last_fault = ""
         self.outage: str | None = None
         """The fault of the latest probe, until a request succeeds again."""
@@ -127,7 +127,7 @@ class Caller:
                 if kind.in_flight and time.monotonic() - failed.ended_at < _LONGEST_WAIT_S:
                     await asyncio.sleep(_POLL_S)
                 elif probe := await self._probe(kind, failed):
-                    self._stop_if_it_cannot_mend(kind, probe)
+                    self._stop_unless_retryable(kind, probe)
                     self.outage = probe.answer.fault
                     pause_s = min(_LONGEST_PAUSE_S, 2 * pause_s)
                     await self.pause(max(pause_s, probe.reply.retry_after_s or 0))
@@ -149,7 +149,7 @@ class Caller:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.stopping.wait(), seconds)
 
-    async def _probe(self, kind: _Kind, failed: Call) -> Call | None:
+    async def _probe(self, kind: _Health, failed: Call) -> Call | None:
         """Find out whether the server works. If it does not, return the probe that shows that."""
         sent_at = time.monotonic()
         if probe := await self._failed_probe(kind, failed):
@@ -159,7 +159,7 @@ class Caller:
             kind.up_at = max(kind.up_at, sent_at)
         return probe
 
-    async def _failed_probe(self, kind: _Kind, failed: Call) -> Call | None:
+    async def _failed_probe(self, kind: _Health, failed: Call) -> Call | None:
         """Repeat a request that once succeeded, or else send the least that a server answers."""
         if kind.last_good:
             probe = await self.send(kind.last_good)
@@ -184,7 +184,7 @@ class Caller:
                 return None if works else probe
         return probe
 
-    def _stop_if_it_cannot_mend(self, kind: _Kind, probe: Call) -> None:
+    def _stop_unless_retryable(self, kind: _Health, probe: Call) -> None:
         fault = probe.answer.fault
         if probe.reply.status == _FORBIDDEN:
             raise EngineError(f"The server refused the key ({fault}). {HOW_TO_GIVE_A_KEY}.")
@@ -192,7 +192,7 @@ class Caller:
         if is_another and len(kind.failures[200]) >= _ALWAYS:
             raise EngineError(f"No reply is from the job's model: {fault}.")
 
-    def _kind_of(self, request: Request) -> _Kind:
+    def _kind_of(self, request: Request) -> _Health:
         return self._kinds[request.path, str(request.body.get("model"))]
 
 

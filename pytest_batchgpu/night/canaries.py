@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from pytest_batchgpu.checks.yardstick import Reading, Yardstick, healthy_rate
+from pytest_batchgpu.checks.yardstick import Extractor, Yardstick, healthy_rate
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.requests import read_requests
@@ -27,7 +27,7 @@ class Canaries:
     """Flags a canary that is spoiled beside its rehearsed answer, or wrong where that was right."""
 
     def __init__(
-        self, rehearsal: Rehearsal, settings: Settings, readings: Mapping[str, Reading]
+        self, rehearsal: Rehearsal, settings: Settings, readings: Mapping[str, Extractor]
     ) -> None:
         main = rehearsal.stage.main
         answered = {outcome.id: outcome for outcome in main.answered}

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from pytest_batchgpu.analysis.census import Census
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.atomic import replacing
 from pytest_batchgpu.files.cells import Fields, as_text
+from pytest_batchgpu.files.durable import replacing
 from pytest_batchgpu.files.places import try_to_write
 from pytest_batchgpu.files.rows import form_of, read_rows
 from pytest_batchgpu.files.spool import Spool

@@ -7,13 +7,13 @@ from datetime import datetime
 
 from pytest_batchgpu import units
 from pytest_batchgpu.errors import BatchGpuError, InputError, SaveError, explain
-from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.machine.own_process import allow_connections
 from pytest_batchgpu.night.console import Console
 from pytest_batchgpu.night.delivery import Delivery
 from pytest_batchgpu.night.dry_run import dry_run
 from pytest_batchgpu.night.journal import Journal
 from pytest_batchgpu.night.ledger import Ledger
-from pytest_batchgpu.night.options import JobOptions
+from pytest_batchgpu.night.options import JobOptions, parse_until
 from pytest_batchgpu.night.progress import DONE
 from pytest_batchgpu.night.proof import take_the_bound
 from pytest_batchgpu.night.redo import Redo
@@ -22,7 +22,6 @@ from pytest_batchgpu.night.spec import JobSpec
 from pytest_batchgpu.night.status import Status
 from pytest_batchgpu.night.suspects import Repairs, Suspects
 from pytest_batchgpu.night.tracker import Tracker
-from pytest_batchgpu.night.until import parse_until
 from pytest_batchgpu.night.upgrade import doubted_after
 from pytest_batchgpu.settings.secrets import Redactor
 

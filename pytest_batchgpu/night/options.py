@@ -1,8 +1,14 @@
-"""The options of a job. docs/command.md describes each."""
+"""The options of a job, as the command and ``run_batch`` give them."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
+
+from pytest_batchgpu import units
+from pytest_batchgpu.clock import next_moment
+from pytest_batchgpu.errors import InputError
 
 REDO_ALL = "all"
 REDO_CUT_OFF = "cut-off"
@@ -29,3 +35,16 @@ class JobOptions:
     attempts: int = 5
     grace: float = 20.0
     patience: float = 300.0
+
+
+def parse_until(text: str, now: datetime) -> datetime:
+    """Read a duration from now, a time of day, or a date and time. The default zone is local."""
+    with contextlib.suppress(ValueError, OverflowError):
+        if ":" not in text:
+            return now + timedelta(seconds=units.parse_duration(text))
+    try:
+        return next_moment(text, now, None)
+    except ValueError:
+        raise InputError(
+            f"Cannot read --until {text}. Write 05:30, 2027-01-31T05:30 or 2h."
+        ) from None

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pytest_batchgpu.errors import SaveError, saving
-from pytest_batchgpu.files.appending import sync_folder
-from pytest_batchgpu.files.atomic import replacing, write_atomically
+from pytest_batchgpu.files.durable import replacing, sync_folder, write_atomically
 from pytest_batchgpu.files.places import is_url, upload
 
 

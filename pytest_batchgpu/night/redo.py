@@ -8,7 +8,7 @@ from msgspec import structs
 
 from pytest_batchgpu import units
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.files.atomic import write_atomically
+from pytest_batchgpu.files.durable import write_atomically
 from pytest_batchgpu.files.lines import read_lines
 from pytest_batchgpu.night.models import refuse_other_jobs
 from pytest_batchgpu.night.options import HOW_TO_START_ANEW, REDO_ALL, REDO_CUT_OFF, JobOptions

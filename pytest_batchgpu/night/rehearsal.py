@@ -15,12 +15,12 @@ from pytest_batchgpu.checks.yardstick import PAIRS_TO_KNOW_THAT
 from pytest_batchgpu.engines.protocol import EngineInfo
 from pytest_batchgpu.errors import InputError, NoEvidence
 from pytest_batchgpu.evidence.answers import Answers, TextPair
-from pytest_batchgpu.evidence.first_verdicts import read_first_verdicts
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.requests import MOST_REQUESTS, read_requests
 from pytest_batchgpu.evidence.stage import StageEvidence, forecast_stage
 from pytest_batchgpu.evidence.steps import Outcome
+from pytest_batchgpu.evidence.upgrade import read_first_verdicts
 from pytest_batchgpu.forecast.model import job_model, verifying_after
 from pytest_batchgpu.forecast.simulation import simulate
 from pytest_batchgpu.night.input import BatchInput

@@ -95,8 +95,7 @@ class Rescoring:
         if not (route and route.streams and is_all_text(body)) or body.get("n") not in (None, 1):
             return request
         with_ids = body | {"return_token_ids": True}
-        decoding = self._decoding_of(body)
-        if decoding.takes_the_likeliest and decoding.is_penalised is False:
+        if self._decoding_of(body).is_plain:
             return Request(request.path, with_ids)
         if self._gets_logprobs and not asks_for_logprobs(body):
             return Request(request.path, asking_for_logprobs(with_ids))
@@ -144,8 +143,7 @@ class Rescoring:
 
     def _decoding_of(self, body: Body) -> Decoding:
         decoding = Decoding.of(body, self._info.defaults)
-        is_settled = self._has_no_penalty and decoding.is_penalised is None
-        return decoding._replace(is_penalised=False) if is_settled else decoding
+        return decoding.assuming_no_penalty() if self._has_no_penalty else decoding
 
     async def _first_token(self, request: Request) -> Tokens | None:
         body = with_fields(request.body, {"max_tokens": 1, "return_token_ids": True})

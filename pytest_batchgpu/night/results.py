@@ -84,9 +84,11 @@ class Totals(Struct, kw_only=True):
         """With -1 ``times``, take a row away."""
         if failed:
             self.failed += times
-            self.invalid += times * (status == 200)
         else:
             self.done += times
+        if failed and status == 200:
+            self.invalid += times
         self.prompt_tokens += times * (answer.prompt_tokens or 0)
         self.output_tokens += times * (answer.output_tokens or 0)
-        self.cut_off += times * answer.is_cut_off
+        if answer.is_cut_off:
+            self.cut_off += times

@@ -16,7 +16,7 @@ from pytest_batchgpu import units
 from pytest_batchgpu.analysis.census import Census, shares_line
 from pytest_batchgpu.errors import SaveError
 from pytest_batchgpu.evidence.bounds import Bounds
-from pytest_batchgpu.files.atomic import replacing
+from pytest_batchgpu.files.durable import replacing
 from pytest_batchgpu.night.progress import Changes
 from pytest_batchgpu.night.results import Totals
 from pytest_batchgpu.settings.schema import Limits

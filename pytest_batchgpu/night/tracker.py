@@ -74,8 +74,10 @@ class Tracker:
         passed_s = now - self._updated_at
         self._updated_at = now
         status.left = self._journal.left
-        status.held_s += passed_s * self._has_work
-        status.worked_s += passed_s * self._is_working
+        if self._has_work:
+            status.held_s += passed_s
+        if self._is_working:
+            status.worked_s += passed_s
         status.cost = self._price and self._price * status.held_s / 3600
         status.records_per_s = rate = self._pace(now, left) if self._is_working and left else None
         finish = datetime.now(UTC) + timedelta(seconds=left / rate) if rate else None

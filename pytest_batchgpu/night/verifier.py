@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from pytest_batchgpu.analysis.harm import RARE
 from pytest_batchgpu.analysis.sample import ROWS_A_CANARY, Stretch, reach_of, worst_stretch
-from pytest_batchgpu.checks.yardstick import Reading
+from pytest_batchgpu.checks.yardstick import Extractor
 from pytest_batchgpu.night.asking_again import ROWS_TO_LEARN_FROM, AskingAgain
 from pytest_batchgpu.night.canaries import Canaries
 from pytest_batchgpu.night.input import Entry
@@ -32,7 +32,7 @@ _SECOND_LOOKS = 4
 
 _UNUSUAL = 0.15
 
-Task = Callable[[Runner], Awaitable[None]]
+DueCheck = Callable[[Runner], Awaitable[None]]
 
 
 class Verifier:
@@ -64,7 +64,7 @@ class Verifier:
         self._level = spec.settings.limits.false_alarm_rate / 2 / spec.settings.replica_count
         self._looks = _SECOND_LOOKS * spec.settings.replica_count
         # The whole text is not held against a canary: the night's GPU may round in its own way.
-        readings: dict[str, Reading] = {}
+        readings: dict[str, Extractor] = {}
         if spec.read and spec.scorer != "exact":
             readings["what the scorer reads"] = spec.read
         self._canaries = Canaries(rehearsal, spec.settings, readings)
@@ -119,7 +119,7 @@ class Verifier:
         if not self._journal.left:
             self._canaries_owed = max(self._canaries_owed, self._looks)
 
-    def next_task(self) -> Task | None:
+    def next_task(self) -> DueCheck | None:
         if self._canaries_owed and self._canaries.requests:
             self._canaries_owed -= 1
             return self._send_a_canary

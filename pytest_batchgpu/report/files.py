@@ -11,7 +11,7 @@ from pytest_batchgpu.evidence.probe import PROBE_SUFFIX
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.summary import baseline_of
-from pytest_batchgpu.files.atomic import write_atomically
+from pytest_batchgpu.files.durable import write_atomically
 from pytest_batchgpu.report.document import Report
 from pytest_batchgpu.report.markdown import render_markdown
 

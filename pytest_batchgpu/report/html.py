@@ -16,7 +16,7 @@ from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.samples import Thinned
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.summary import baseline_of
-from pytest_batchgpu.files.atomic import replacing
+from pytest_batchgpu.files.durable import replacing
 from pytest_batchgpu.report import charts
 from pytest_batchgpu.report.changes import changed_answers, most_changed_answers, some_answers
 from pytest_batchgpu.report.document import Report

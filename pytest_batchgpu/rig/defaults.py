@@ -5,10 +5,9 @@ import shutil
 
 from msgspec import structs
 
-from pytest_batchgpu.engines.devices import planned_devices
+from pytest_batchgpu.engines.devices import planned_devices, uses_this_machine
 from pytest_batchgpu.engines.driver import refuse_an_old_driver
 from pytest_batchgpu.engines.factory import with_an_engine
-from pytest_batchgpu.engines.locality import uses_this_machine
 from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.machine.nvml import GpuInfo

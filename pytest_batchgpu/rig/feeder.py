@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.base import Engine
 from pytest_batchgpu.errors import EngineError
-from pytest_batchgpu.evidence.load import Reading
+from pytest_batchgpu.evidence.load import GaugeReading
 from pytest_batchgpu.routes.exchange import Body, Reply, Request
 from pytest_batchgpu.routes.table import request_for
 from pytest_batchgpu.settings.schema import Feed
@@ -49,7 +49,7 @@ class Observed:
     """The engine's load and the harness's lag, while requests ran."""
 
     peak_in_flight: int = 0
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[GaugeReading] = field(default_factory=list)
     lags: list[float] = field(default_factory=list)
     """How late this event loop woke, at each tick. Timestamps are late by as much."""
 
@@ -167,7 +167,7 @@ class Feeder:
     async def _read_gauges(self) -> None:
         in_flight = self._in_flight
         if gauges := await self._engine.gauges():
-            self._observed.readings.append(Reading(gauges, min(in_flight, self._in_flight)))
+            self._observed.readings.append(GaugeReading(gauges, min(in_flight, self._in_flight)))
 
 
 def _batched(requests: Iterator[tuple[int, Body]], size: int) -> Iterator[list[tuple[int, Body]]]:

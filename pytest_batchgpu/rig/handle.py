@@ -14,7 +14,7 @@ from pytest_batchgpu.engines.scoring_limit import fitted, may_score
 from pytest_batchgpu.engines.timeouts import reset_in_time, score_in_time, start_in_time
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.evidence.samples import Gauges, NodeReading
-from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.machine.own_process import allow_connections
 from pytest_batchgpu.machine.sampler import Sampler
 from pytest_batchgpu.rig.feeder import Feeder, LoadPattern, Observed, Sent
 from pytest_batchgpu.rig.loop import HEARTBEAT_S, Loop
@@ -32,7 +32,7 @@ DEFAULT_BATCH_SIZE = 256
 Prompt = str | list[dict[str, Any]] | Mapping[str, Any]
 
 
-class Result(NamedTuple):
+class TimedReply(NamedTuple):
     position: int
     started: float
     completion: Completion
@@ -161,7 +161,7 @@ class EngineHandle:
 
     def stream(
         self, bodies: Iterable[Body], pattern: LoadPattern, observed: Observed
-    ) -> Iterator[Result]:
+    ) -> Iterator[TimedReply]:
         """Yield results as they come. ``bodies`` is read on the loop's thread, as room is made."""
         self._refuse_if_stopped()
         allow_connections(pattern.batch_size)
@@ -183,7 +183,7 @@ class EngineHandle:
                     if sent is None:
                         break
                     completion = Completion.of(sent.request, sent.reply)
-                    yield Result(sent.position, sent.started, completion, sent.reply)
+                    yield TimedReply(sent.position, sent.started, completion, sent.reply)
                 feeding.result()
             except BaseException:
                 self._abandoned = True

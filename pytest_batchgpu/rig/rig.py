@@ -3,14 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
-from pytest_batchgpu.engines.devices import Devices, planned_devices
-from pytest_batchgpu.engines.locality import uses_local_gpus
+from pytest_batchgpu.engines.devices import Devices, planned_devices, uses_local_gpus
 from pytest_batchgpu.engines.replicas import build_engine
 from pytest_batchgpu.errors import BatchGpuError, EngineError
+from pytest_batchgpu.machine.child import Workspace
 from pytest_batchgpu.machine.gpus import SLACK_BYTES, GpuClaim, memory_in_use
 from pytest_batchgpu.machine.nvml import Nvml
 from pytest_batchgpu.machine.sampler import Sampler
-from pytest_batchgpu.machine.workspace import Workspace
 from pytest_batchgpu.rig.defaults import resolve
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.rig.loop import Loop

@@ -59,6 +59,15 @@ class Decoding(NamedTuple):
             is_seeded="seed" in given,
         )
 
+    def assuming_no_penalty(self) -> "Decoding":
+        """For a server whose answers have shown that its unknown defaults hold no penalty."""
+        return self._replace(is_penalised=bool(self.is_penalised))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it surely takes the likeliest token, so that its ids are enough to score it."""
+        return self.takes_the_likeliest and self.is_penalised is False
+
     @property
     def takes_the_likeliest(self) -> bool:
         """Whether nothing that is known keeps it from always taking the model's likeliest token."""

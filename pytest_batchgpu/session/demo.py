@@ -2,9 +2,9 @@
 
 from msgspec import structs
 
-from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.machine.nvml import GpuInfo
 from pytest_batchgpu.settings.schema import Job, Settings, StageSettings
+from pytest_batchgpu.settings.sources import in_ci
 
 DEMO = Settings(
     engine="transformers",

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from pytest_batchgpu.crash.harness import CrashHarness
 from pytest_batchgpu.engines.devices import planned_devices
+from pytest_batchgpu.machine.child import Workspace
 from pytest_batchgpu.machine.host import Host
 from pytest_batchgpu.machine.nvml import Nvml
+from pytest_batchgpu.machine.own_process import sigterm_as_interrupt
 from pytest_batchgpu.machine.sampler import GpuSelection, Sampler
-from pytest_batchgpu.machine.signals import sigterm_as_interrupt
-from pytest_batchgpu.machine.workspace import Workspace
 from pytest_batchgpu.rig.loop import Loop
 from pytest_batchgpu.rig.rig import Rig
 from pytest_batchgpu.rig.watchdog import Watchdog

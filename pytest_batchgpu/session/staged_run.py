@@ -11,7 +11,6 @@ import pytest
 from pytest_batchgpu import checks
 from pytest_batchgpu.checks.conclusion import left_out, not_judged
 from pytest_batchgpu.checks.table import installed_gates
-from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.engines.listing import with_a_listed_model
 from pytest_batchgpu.errors import InputError, SaveError, explain
 from pytest_batchgpu.evidence.requests import MOST_REQUESTS, SavedRequest, write_requests
@@ -32,8 +31,9 @@ from pytest_batchgpu.rig.defaults import resolve
 from pytest_batchgpu.rig.handle import EngineHandle
 from pytest_batchgpu.session.collection import SuiteCollection
 from pytest_batchgpu.session.items import GateItems, stage_of
-from pytest_batchgpu.session.state import State
+from pytest_batchgpu.session.state import SessionState
 from pytest_batchgpu.settings.secrets import Redactor
+from pytest_batchgpu.settings.sources import in_ci
 from pytest_batchgpu.stages.collector import StageCollector
 from pytest_batchgpu.stages.extensions import gates_left_off
 from pytest_batchgpu.stages.prepare import prepare
@@ -58,7 +58,7 @@ def register_staged_run(config: pytest.Config) -> None:
             " Remove -n, or pass -n0."
         )
     try:
-        staged = StagedRun(config, State.of(config))
+        staged = StagedRun(config, SessionState.of(config))
     except InputError as error:
         raise pytest.UsageError(escape_controls(str(error))) from None
     config.pluginmanager.register(staged, NAME)
@@ -76,7 +76,7 @@ class StagedRun:
     reports and sets the exit status.
     """
 
-    def __init__(self, config: pytest.Config, state: State) -> None:
+    def __init__(self, config: pytest.Config, state: SessionState) -> None:
         self._config = config
         self._state = state
         self._began = time.monotonic()

@@ -8,7 +8,6 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from pytest_batchgpu.ci import in_ci
 from pytest_batchgpu.engines.factory import with_an_engine
 from pytest_batchgpu.errors import BatchGpuError
 from pytest_batchgpu.machine.nvml import Nvml
@@ -17,12 +16,12 @@ from pytest_batchgpu.session.demo import DEMO, falls_back_to_demo
 from pytest_batchgpu.session.services import Services, open_services
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
-from pytest_batchgpu.settings.sources import load_settings
+from pytest_batchgpu.settings.sources import in_ci, load_settings
 from pytest_batchgpu.settings.validate import validate
 from pytest_batchgpu.stages.extensions import check_extensions
 from pytest_batchgpu.text import escape_controls
 
-_KEY: pytest.StashKey["State"] = pytest.StashKey()
+_KEY: pytest.StashKey["SessionState"] = pytest.StashKey()
 _NAMED_OPTIONS = ("model", "engine", "url", "dataset", "baseline", "out")
 
 
@@ -32,7 +31,7 @@ class PlainFailure(pytest.fail.Exception):  # type: ignore[misc,name-defined]
         self.error = error
 
 
-class State:
+class SessionState:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.settings = _read_settings(config)
@@ -50,7 +49,7 @@ class State:
         config.add_cleanup(self.close)
 
     @classmethod
-    def of(cls, config: pytest.Config) -> "State":
+    def of(cls, config: pytest.Config) -> "SessionState":
         if _KEY not in config.stash:
             config.stash[_KEY] = cls(config)
         return config.stash[_KEY]

@@ -1,6 +1,7 @@
 """Finds the settings file, and lays command-line values over it."""
 
 import contextlib
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -156,3 +157,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(file))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}. Correct it there.") from None
+
+
+def in_ci() -> bool:
+    return os.environ.get("CI", "").lower() not in ("", "0", "false")

@@ -28,11 +28,10 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.fingerprint import describe_engine, hashed_texts
-from pytest_batchgpu.stages.gathering import Gatherer
+from pytest_batchgpu.stages.gathering import Gatherer, Rounds
 from pytest_batchgpu.stages.probing import add_short_answers, make_probe, score_the_baselines_probe
 from pytest_batchgpu.stages.prompt_sizing import find_a_cut_prompt
 from pytest_batchgpu.stages.recorder import Meter, Recorder
-from pytest_batchgpu.stages.rounds import Rounds
 from pytest_batchgpu.stages.token_scores import StageScorer, abilities_of, naming_the_scoring
 from pytest_batchgpu.text import abbreviate
 from pytest_batchgpu.workload.models import refuse_unless_served

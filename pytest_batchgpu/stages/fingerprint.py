@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from msgspec import structs
 
-from pytest_batchgpu.engines.locality import uses_local_gpus, uses_this_machine
+from pytest_batchgpu.engines.devices import uses_local_gpus, uses_this_machine
 from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.machine.nvml import GpuInfo

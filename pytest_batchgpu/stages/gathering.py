@@ -10,9 +10,10 @@ A verdict says what it ``wants``:
 - *controls*: scored answers at a smaller batch size, first to the prompts that look corrupt.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from msgspec import structs
@@ -24,7 +25,9 @@ from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Want
 from pytest_batchgpu.plan.steps import MORE, MORE_CONTROL, StepKind
+from pytest_batchgpu.stages.context import StepContext
 from pytest_batchgpu.stages.recorder import Task
+from pytest_batchgpu.stages.token_scores import StageScorer, naming_the_scoring
 from pytest_batchgpu.workload.record import Record
 
 _MOST_ROUNDS = 8
@@ -33,7 +36,7 @@ _MOST_ANSWERS_TO_A_RECORD = 4
 _LEAST_RECORDS = 50
 
 
-class Source(Protocol):
+class RoundRunner(Protocol):
     """What runs a round."""
 
     def seconds_left(self) -> float: ...
@@ -50,7 +53,9 @@ class Gatherer:
     Each round adds about half as much again, so a question that is nearly settled costs little.
     """
 
-    def __init__(self, stage: StageEvidence, records: Sequence[Record], source: Source) -> None:
+    def __init__(
+        self, stage: StageEvidence, records: Sequence[Record], source: RoundRunner
+    ) -> None:
         self._stage = stage
         self._records = records
         self._source = source
@@ -169,3 +174,21 @@ def _repeats_may_differ(step: Step) -> bool:
 
 def _times_answered(steps: Iterable[Step]) -> Counter[str]:
     return Counter(outcome.record_id for step in steps for outcome in step.outcomes)
+
+
+@dataclass(frozen=True)
+class Rounds:
+    context_for: Callable[[StepKind], StepContext]
+    scorer: StageScorer
+    deadline: float
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def send(self, kind: StepKind, tasks: Sequence[Task], batch_size: int) -> None:
+        """Add the tasks to the stage's one step of that kind."""
+        self.context_for(kind).record(tasks, batch_size)
+
+    def score(self, step: Step, seconds: float) -> bool:
+        with naming_the_scoring():
+            return seconds > 0 and self.scorer.score(step, seconds)

@@ -70,10 +70,9 @@ class KeptTokens:
         )
         if not (self.wanted and is_scored and route_of(body).streams and is_all_text(body)):
             return body
-        decoding = self._decoding_of(body)
         with_ids = body | {"return_token_ids": True}
-        is_plain = decoding.takes_the_likeliest and decoding.is_penalised is False
-        if is_plain or not self.gets_logprobs:  # A probe can use any answer's tokens.
+        # A probe can use any answer's tokens.
+        if self._decoding_of(body).is_plain or not self.gets_logprobs:
             return with_ids
         is_chosen = padded or sample_key(id_) < self._share_of(step) * 2**32
         return asking_for_logprobs(with_ids) if is_chosen else body
@@ -100,7 +99,7 @@ class KeptTokens:
         if len(places) >= _TOKENS_TO_SEE_A_PENALTY and all(each.is_likeliest for each in places):
             self._has_no_penalty = True
             for each in (each for heap in self._heaps.values() for each in heap):
-                each.decoding = self._settled(each.decoding)
+                each.decoding = each.decoding.assuming_no_penalty()
                 if each.decoding.takes_the_likeliest:
                     each.packed = _NONE
 
@@ -112,11 +111,8 @@ class KeptTokens:
         self._heaps.clear()
 
     def _decoding_of(self, body: Body) -> Decoding:
-        return self._settled(Decoding.of(body, self.defaults))
-
-    def _settled(self, decoding: Decoding) -> Decoding:
-        is_settled = self._has_no_penalty and decoding.is_penalised is None
-        return decoding._replace(is_penalised=False) if is_settled else decoding
+        decoding = Decoding.of(body, self.defaults)
+        return decoding.assuming_no_penalty() if self._has_no_penalty else decoding
 
     def _share_of(self, step: Step) -> float:
         if step.kind is MORE_CONTROL:

@@ -21,7 +21,7 @@ from pytest_batchgpu.evidence.reader import read_baseline, read_probe
 from pytest_batchgpu.evidence.run import EVIDENCE_VERSION, FORMAT, Run
 from pytest_batchgpu.evidence.tuning import Tuning
 from pytest_batchgpu.machine.nvml import GpuInfo
-from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.machine.own_process import allow_connections
 from pytest_batchgpu.plan.planner import make_plan
 from pytest_batchgpu.plan.stages import Plan
 from pytest_batchgpu.routes.table import route_of

@@ -18,7 +18,7 @@ from pytest_batchgpu.evidence.writer import RunWriter
 from pytest_batchgpu.machine.sampler import Sampler
 from pytest_batchgpu.plan.steps import MAIN
 from pytest_batchgpu.rig.feeder import LoadPattern, Observed
-from pytest_batchgpu.rig.handle import EngineHandle, Result
+from pytest_batchgpu.rig.handle import EngineHandle, TimedReply
 from pytest_batchgpu.rig.watchdog import Watchdog
 from pytest_batchgpu.routes.exchange import Body, Reply
 from pytest_batchgpu.routes.requests import prompt_length, prompt_text
@@ -154,7 +154,7 @@ class Recorder:
             step.log_tail = self._redact(engine.engine.log_tail())
 
     def _transcript(
-        self, stage: Stage, step: Step, result: Result, task: Task, body: Body
+        self, stage: Stage, step: Step, result: TimedReply, task: Task, body: Body
     ) -> Transcript:
         record = task.record
         completion = result.completion

@@ -6,7 +6,7 @@ Such an answer has neither tag when it is cut off, and would be scored on its ha
 from collections.abc import Iterable, Iterator
 
 from pytest_batchgpu.engines.protocol import Completion
-from pytest_batchgpu.rig.handle import Result
+from pytest_batchgpu.rig.handle import TimedReply
 from pytest_batchgpu.routes.thoughts import began_in_a_thought, ends_in_a_thought
 
 _MOST_HELD = 32
@@ -22,9 +22,9 @@ class Thinking:
         if rendered is not None:
             self._opened_by_template = ends_in_a_thought(rendered[-_ENDING_CHARS:])
 
-    def once_certain(self, results: Iterable[Result]) -> Iterator[Result]:
+    def once_certain(self, results: Iterable[TimedReply]) -> Iterator[TimedReply]:
         """Pass results on, but hold back cut-off ones until a whole answer has shown the form."""
-        held: list[Result] = []
+        held: list[TimedReply] = []
         try:
             for result in results:
                 held.append(result)

@@ -25,16 +25,16 @@ _MOST_LABELS = 30
 _PROSE_WORDS = 3
 
 
-class Proposal(NamedTuple):
+class Guess(NamedTuple):
     value: object
     why: str
 
 
-Proposals = dict[str, Proposal]
+Proposals = dict[str, Guess]
 """By the setting's dotted name."""
 
 
-class Table:
+class FirstRows:
     """A file's first rows, by column."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
@@ -67,7 +67,7 @@ class Table:
         return labels if are_few and self.words_in(name) <= _PROSE_WORDS else []
 
 
-def propose(table: Table, given: Settings, *, with_gold: bool = True) -> Proposals:
+def propose(table: FirstRows, given: Settings, *, with_gold: bool = True) -> Proposals:
     """Return settings for the table. Those that the user gave take precedence afterwards."""
     if isinstance(table.first.nested("body"), dict) and not given.data.prompt_field:
         return {}
@@ -76,25 +76,27 @@ def propose(table: Table, given: Settings, *, with_gold: bool = True) -> Proposa
     found = _id(table)
     gold, labels = _gold(table, given, properties) if with_gold else ({}, [])
     if not gold and table.header.name_of(ANSWER_FIELDS):
-        gold = {"data.answer_field": Proposal("", "no scorer can judge answers by that column")}
+        gold = {"data.answer_field": Guess("", "no scorer can judge answers by that column")}
     found |= gold
     taken = {str(each.value) for name, each in found.items() if name.startswith("data.")}
     found |= _prompt(table, given, taken, _instruction(properties, labels))
     if table.header.name_of([*ADDED, *properties]):
         why = "keeps the added columns apart from the input's"
-        found["output_prefix"] = Proposal("model_", why)
+        found["output_prefix"] = Guess("model_", why)
     return found
 
 
-def _id(table: Table) -> Proposals:
+def _id(table: FirstRows) -> Proposals:
     usual = table.header.name_of(ID_FIELDS)
     for name in [*filter(None, [usual]), *filter(_LIKE_AN_ID.search, table.cells)]:
         if table.is_an_id(name):
-            return {"data.id_field": Proposal(name, "a row keeps its answer when the file changes")}
-    return {"data.id_field": Proposal("", f"{usual} repeats or has gaps")} if usual else {}
+            return {"data.id_field": Guess(name, "a row keeps its answer when the file changes")}
+    return {"data.id_field": Guess("", f"{usual} repeats or has gaps")} if usual else {}
 
 
-def _gold(table: Table, given: Settings, properties: dict[str, Any]) -> tuple[Proposals, list[str]]:
+def _gold(
+    table: FirstRows, given: Settings, properties: dict[str, Any]
+) -> tuple[Proposals, list[str]]:
     """Return the settings for the first column that can be scored, and any labels that it has."""
     template = given.prompt.template
     shown = {table.header.name_of([name]) for name in Template(template or "").own_names}
@@ -107,15 +109,13 @@ def _gold(table: Table, given: Settings, properties: dict[str, Any]) -> tuple[Pr
         column = table.header.name_of([name]) if name else None
         if column is None or column in shown or not (texts := table.texts(column)):
             continue
-        found = {
-            "data.answer_field": Proposal(column, "the right answers; the model never sees it")
-        }
+        found = {"data.answer_field": Guess(column, "the right answers; the model never sees it")}
         labels = table.labels_in(column)
         if all(text.startswith("{") for text in texts):
-            return found | {"scorer": Proposal("json", "every field has to match")}, []
+            return found | {"scorer": Guess("json", "every field has to match")}, []
         if given.scoring.schema:
             if name in properties and _is_a_label(properties[name]):
-                return found | {"scoring.field": Proposal(name, "the field that is scored")}, []
+                return found | {"scoring.field": Guess(name, "the field that is scored")}, []
         elif given.scorer or table.options:
             return found, []
         elif all(parse_gold(text) is not None for text in texts):
@@ -124,8 +124,8 @@ def _gold(table: Table, given: Settings, properties: dict[str, Any]) -> tuple[Pr
         elif labels and all(label in (template or label) for label in labels):
             _refuse_two_spellings(labels, column)
             either = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
-            found["scorer"] = Proposal("regex", "an answer is the last label that it names")
-            found["scoring.pattern"] = Proposal(rf"(?<!\w)({either})(?!\w)", "")
+            found["scorer"] = Guess("regex", "an answer is the last label that it names")
+            found["scoring.pattern"] = Guess(rf"(?<!\w)({either})(?!\w)", "")
             return found, labels
     return {}, []
 
@@ -144,7 +144,7 @@ def _is_a_label(field: object) -> bool:
     return isinstance(field, dict) and ("enum" in field or field.get("type") == "boolean")
 
 
-def _prompt(table: Table, given: Settings, taken: set[str], instruction: str) -> Proposals:
+def _prompt(table: FirstRows, given: Settings, taken: set[str], instruction: str) -> Proposals:
     if Template(given.prompt.template or "").own_names:
         return {}
     found = {}
@@ -153,14 +153,14 @@ def _prompt(table: Table, given: Settings, taken: set[str], instruction: str) ->
         free = [name for name in table.cells if name not in {*taken, *table.options}]
         longest = max(free or table.cells, key=table.words_in)
         prose = [name for name in free if table.words_in(name) > _PROSE_WORDS]
-        found["data.prompt_field"] = Proposal(longest, "the column with the most text")
+        found["data.prompt_field"] = Guess(longest, "the column with the most text")
         if len(prose) > 1 and not table.options:
             text = "\n".join(f"{name}: {{{name}}}" for name in prose)
     is_a_chat = isinstance(table.first.get(*PROMPT_FIELDS), list)
     if table.options:
         text += "\n\n{lettered_options}"
     if not is_a_chat and (instruction or not (table.options or text == "{question}")):
-        found["prompt.template"] = Proposal(f"{text}\n\n{instruction}".strip(), "")
+        found["prompt.template"] = Guess(f"{text}\n\n{instruction}".strip(), "")
     return found
 
 

@@ -16,7 +16,7 @@ from pytest_batchgpu.engines.timeouts import start_in_time
 from pytest_batchgpu.evidence.load import summarise_load
 from pytest_batchgpu.machine.child import SpawnOptions
 from pytest_batchgpu.machine.nvml import GpuInfo, Nvml
-from pytest_batchgpu.machine.open_files import allow_connections
+from pytest_batchgpu.machine.own_process import allow_connections
 from pytest_batchgpu.rig.defaults import resolve
 from pytest_batchgpu.rig.feeder import Feeder, LoadPattern, Observed
 from pytest_batchgpu.routes.answer import Answer

@@ -17,7 +17,7 @@ from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.settings.writing import assignment, inline, redacted_lines
 from pytest_batchgpu.starter import first_answers
-from pytest_batchgpu.starter.columns import Proposal, Proposals, Table, propose
+from pytest_batchgpu.starter.columns import FirstRows, Guess, Proposals, propose
 from pytest_batchgpu.text import one_line
 from pytest_batchgpu.workload.models import with_one_of
 from pytest_batchgpu.workload.preview import preview
@@ -47,11 +47,11 @@ class FromData:
         if not rows:
             raise InputError(f"{given.dataset} has no rows. Give it at least one.")
         try:
-            self._take(propose(Table(rows), given))
+            self._take(propose(FirstRows(rows), given))
         except InputError as error:
             if given.data.answer_field:
                 raise
-            self._take(propose(Table(rows), given, with_gold=False))
+            self._take(propose(FirstRows(rows), given, with_gold=False))
             say(f"It goes without gold answers. {error}")
 
     def try_out(self) -> None:
@@ -103,13 +103,13 @@ class FromData:
         first = workload.records[0]
         if first.body is None and self._given.prompt.template is None:
             template = _with_its_column(workload.prompter.template.text, first)
-            self._proposals["prompt.template"] = Proposal(template, "")
+            self._proposals["prompt.template"] = Guess(template, "")
         if workload.has_gold and self.settings.scorer is None:
             name = workload.scorer.version.split()[0]
-            self._proposals["scorer"] = Proposal(name, "how an answer is read and compared")
+            self._proposals["scorer"] = Guess(name, "how an answer is read and compared")
         named = models_named(workload.records)
         if len(named) == 1 and not self._names_an_engine:
-            self._proposals["model"] = Proposal(named[0], "the one that the requests name")
+            self._proposals["model"] = Guess(named[0], "the one that the requests name")
         self._apply()
 
     def _apply(self) -> None:
@@ -137,7 +137,7 @@ class FromData:
 
     def _lines(self, table: dict[str, Any]) -> Iterator[str]:
         for key, value in _dotted(table):
-            why = self._proposals.get(key, Proposal(None, "")).why
+            why = self._proposals.get(key, Guess(None, "")).why
             if key != "prompt.template":
                 yield redacted_lines(key, value) + (f"  # {one_line(why)}" if why else "")
 

@@ -24,7 +24,7 @@ from pytest_batchgpu.settings.schema import Limits, Settings
 _WHEN = "from the reference to this candidate"
 
 
-class Change(NamedTuple):
+class HarmlessChange(NamedTuple):
     short: str
     message: str
     allowed: bool
@@ -33,7 +33,7 @@ class Change(NamedTuple):
 class Quality(NamedTuple):
     loss: Verdict
     """It fails if the answers are corrupt or less accurate."""
-    change: Change | None
+    change: HarmlessChange | None
     """If they differ from the reference's by more than its own noise."""
 
 
@@ -101,7 +101,7 @@ def _corrupt_tokens(old: StageEvidence, new: StageEvidence) -> Iterator[Part]:
             yield from (replace(each, is_claimed=False) for each in corrupt_records(step, control))
 
 
-def _by_token_scores(drift: Verdict, allowed: float) -> Change | None:
+def _by_token_scores(drift: Verdict, allowed: float) -> HarmlessChange | None:
     if not (drift.failed and drift.observed):
         return None
     message = (
@@ -110,12 +110,12 @@ def _by_token_scores(drift: Verdict, allowed: float) -> Change | None:
     )
     if not (ok := drift.observed <= allowed):
         message += f" To allow that, set tune.max_divergence = {2 * drift.observed:.2g}."
-    return Change(f"drift {drift.observed:.2g} nats", message, ok)
+    return HarmlessChange(f"drift {drift.observed:.2g} nats", message, ok)
 
 
 def _by_text(
     old: StageEvidence, new: StageEvidence, pairs: Sequence[Pair], judge: Judge, allowed: float
-) -> Change | None:
+) -> HarmlessChange | None:
     """The noise is how often the reference changes its own answer to the same prompt."""
     own = [
         pair
@@ -140,4 +140,4 @@ def _by_text(
     )
     if not (ok := share <= allowed):
         message += f' To allow that, set tune.max_changed = "{min(1, share + 0.1):.0%}".'
-    return Change(f"{units.share(share)} differ", message, ok)
+    return HarmlessChange(f"{units.share(share)} differ", message, ok)

@@ -11,9 +11,9 @@ from pytest_batchgpu.report.plotly import Figure, bar_figure, bar_trace
 from pytest_batchgpu.report.tables import Table, without_empty_columns
 from pytest_batchgpu.report.terminal import aligned
 from pytest_batchgpu.text import one_line
-from pytest_batchgpu.tune.result import Result, Row
+from pytest_batchgpu.tune.result import CandidateRow, SearchResult
 
-_COLUMNS: dict[str, Callable[[Row], str]] = {
+_COLUMNS: dict[str, Callable[[CandidateRow], str]] = {
     "candidate": lambda r: one_line(r.name),
     "verdict": lambda r: r.verdict,
     "batch": lambda r: units.number(r.batch_size),
@@ -33,7 +33,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
 _COLOURS = {"pass": "pass", "fail": "fail", "changed": "other", "dropped": "soft"}
 
 
-def terminal_lines(result: Result) -> Iterator[str]:
+def terminal_lines(result: SearchResult) -> Iterator[str]:
     yield from aligned(_table(result))
     yield ""
     for row in result.candidates:
@@ -45,7 +45,7 @@ def terminal_lines(result: Result) -> Iterator[str]:
         yield from (f"  - {claim}" for claim in result.unproven)
 
 
-def render_markdown(result: Result) -> str:
+def render_markdown(result: SearchResult) -> str:
     blocks = ["## batchgpu tune", as_text(result.reason), as_table(_table(result))]
     for row in filter(lambda row: row.findings, result.candidates):
         blocks += [f"### {as_text(row.name)}: {row.verdict}", as_code("\n".join(row.findings))]
@@ -55,19 +55,19 @@ def render_markdown(result: Result) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def write_html(path: Path, result: Result) -> None:
+def write_html(path: Path, result: SearchResult) -> None:
     sections = {"speed": [_chart(result)]}
     tables = {"Candidates": _table(result)}
     write_page(path, "tune.html.j2", sections, result=result, tables=tables)
 
 
-def _table(result: Result) -> Table:
+def _table(result: SearchResult) -> Table:
     rows = ([show(row) for show in _COLUMNS.values()] for row in result.candidates)
     return without_empty_columns([[*_COLUMNS], *rows])
 
 
-def _chart(result: Result) -> Figure:
-    def label(row: Row) -> str:
+def _chart(result: SearchResult) -> Figure:
+    def label(row: CandidateRow) -> str:
         return html.escape(one_line(row.name), quote=False)  # Plotly reads some tags.
 
     timed = [row for row in result.candidates if row.records_per_s]

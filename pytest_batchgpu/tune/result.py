@@ -12,7 +12,7 @@ from pytest_batchgpu.tune.runs import CandidateRun
 Standing = Literal["pass", "changed", "fail", "dropped", "not tried"]
 
 
-class Row(Struct, kw_only=True):
+class CandidateRow(Struct, kw_only=True):
     name: str
     verdict: Standing
     """``changed`` is more change than the user allows, with no loss seen."""
@@ -37,8 +37,8 @@ class Row(Struct, kw_only=True):
     folder: str | None = None
 
 
-class Result(Struct, kw_only=True):
-    candidates: list[Row] = []
+class SearchResult(Struct, kw_only=True):
+    candidates: list[CandidateRow] = []
     """The reference comes first."""
     recommended: str | None = None
     gain: float | None = None
@@ -48,10 +48,14 @@ class Result(Struct, kw_only=True):
     unproven: list[str] = []
 
 
-def row_of(name: str, tried: CandidateRun, reference: CandidateRun, settings: Settings) -> Row:
+def row_of(
+    name: str, tried: CandidateRun, reference: CandidateRun, settings: Settings
+) -> CandidateRow:
     report = tried.report
     stage = tried.last_stage
-    row = Row(name=name, verdict="pass", folder=tried.folder.name, unproven=list(report.unproven))
+    row = CandidateRow(
+        name=name, verdict="pass", folder=tried.folder.name, unproven=list(report.unproven)
+    )
     if (pace := tried.pace) and pace.records_per_s:
         row.records_per_s = pace.records_per_s
         row.error = pace.error * pace.records_per_s

@@ -17,7 +17,7 @@ from pytest_batchgpu.evidence.reader import read_run, read_session
 from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.stage import StageEvidence, answered_stages
 from pytest_batchgpu.evidence.tuning import Pace, Tuning
-from pytest_batchgpu.files.atomic import write_atomically
+from pytest_batchgpu.files.durable import write_atomically
 from pytest_batchgpu.machine.child import Child, SpawnOptions
 from pytest_batchgpu.plan.steps import SOAK
 from pytest_batchgpu.report.document import Report, build_report

@@ -10,7 +10,7 @@ from pytest_batchgpu.evidence.tuning import Pace
 from pytest_batchgpu.plan.planner import with_batch_size
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.tune.proposals import better_batch_size, propose, why_none
-from pytest_batchgpu.tune.result import Result, Row, Standing, row_of
+from pytest_batchgpu.tune.result import CandidateRow, SearchResult, Standing, row_of
 from pytest_batchgpu.tune.runs import CandidateRun, Runs, is_usable_reference
 from pytest_batchgpu.tune.setup import Entrant, Setup
 
@@ -21,7 +21,7 @@ _ROOM = 2.0
 class _Contender(NamedTuple):
     entrant: Entrant
     pace: Pace
-    row: Row
+    row: CandidateRow
     seconds: float
 
 
@@ -32,11 +32,13 @@ class Search:
     the whole plan, the fastest first, and the first that confirms all three is recommended.
     """
 
-    def __init__(self, setup: Setup, runs: Runs, on_progress: Callable[[Result], None]) -> None:
+    def __init__(
+        self, setup: Setup, runs: Runs, on_progress: Callable[[SearchResult], None]
+    ) -> None:
         self._setup = setup
         self._runs = runs
         self._on_progress = on_progress
-        self.result = Result()
+        self.result = SearchResult()
         self.best: Settings | None = None
         self.has_a_reference = False
         self._contenders: list[_Contender] = []
@@ -124,15 +126,15 @@ class Search:
         reserve_s: float = 0,
         *,
         again: bool = False,
-    ) -> tuple[CandidateRun | None, Row]:
+    ) -> tuple[CandidateRun | None, CandidateRow]:
         try:
             tried = self._runs.of(entrant, reference, reserve_s=reserve_s, again=again)
         except (EngineError, OutOfTime) as error:
             verdict: Standing = "not tried" if isinstance(error, OutOfTime) else "fail"
-            return None, Row(name=entrant.name, verdict=verdict, findings=[str(error)])
+            return None, CandidateRow(name=entrant.name, verdict=verdict, findings=[str(error)])
         return tried, row_of(entrant.name, tried, reference or tried, self._setup.given)
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: CandidateRow) -> None:
         self.result.candidates.append(row)
         self._on_progress(self.result)
 

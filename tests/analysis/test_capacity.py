@@ -8,7 +8,7 @@ import pytest
 from pytest_batchgpu import checks
 from pytest_batchgpu.analysis.capacity import capacity_in, needs_a_probe
 from pytest_batchgpu.checks.conclusion import conclude, judge_again
-from pytest_batchgpu.evidence.load import EngineLoad, Reading, summarise_load
+from pytest_batchgpu.evidence.load import EngineLoad, GaugeReading, summarise_load
 from pytest_batchgpu.evidence.samples import Gauges
 from pytest_batchgpu.evidence.session import SessionRecord
 from tests.evidence import last_stage
@@ -20,7 +20,7 @@ SHORT_ANSWERS = {"prompt_tokens": 340, "output_tokens": 3}
 
 def load_of(rows, size=SIZE):
     """Each row is the records running, the records waiting, and the share of the cache in use."""
-    readings = [Reading(Gauges(*row, None), row[0] + row[1]) for row in [(0, 0, 0), *rows]]
+    readings = [GaugeReading(Gauges(*row, None), row[0] + row[1]) for row in [(0, 0, 0), *rows]]
     return summarise_load(readings, size)
 
 
@@ -76,7 +76,7 @@ def test_prefill_is_not_blamed_when_the_answers_are_longer_than_the_prompts():
 @pytest.mark.parametrize(("lag_s", "verdict"), [(0.6, "fail"), (0, "skip")])
 def test_an_engine_that_is_neither_full_nor_queuing_never_passes(lag_s, verdict):
     stage = stage_under(FULL)
-    starved = [Reading(Gauges(40, 0, 0.1, None), SIZE)] * 20
+    starved = [GaugeReading(Gauges(40, 0, 0.1, None), SIZE)] * 20
     stage.main.load, stage.main.harness_lag_s = summarise_load(starved, SIZE), lag_s
     found = checks.batch_size(stage)
     assert (found.verdict, "harness could not keep up" in found.message) == (verdict, bool(lag_s))

@@ -3,8 +3,7 @@
 import itertools
 import json
 
-from pytest_batchgpu.audit.batch_lines import chat_line
-from pytest_batchgpu.audit.outputs import OutputReader
+from pytest_batchgpu.audit.outputs import OutputReader, chat_line
 
 MESSAGE = {"role": "assistant", "content": "7", "tool_calls": [], "function_call": None}
 CHOICE = {"index": 0, "message": MESSAGE, "finish_reason": "stop", "text": None}

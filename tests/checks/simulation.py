@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_batchgpu import checks
 from pytest_batchgpu.analysis.flaws import marks_of
-from pytest_batchgpu.checks.bounds import Bounds, bounds_in
+from pytest_batchgpu.checks.conclusion import Bounds, bounds_in
 from pytest_batchgpu.evidence.run import Stage
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step, Transcript

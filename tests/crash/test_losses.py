@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_batchgpu.checks.trial_faults import faults_of
-from pytest_batchgpu.crash.progress import Progress
+from pytest_batchgpu.crash.progress import TrialProgress
 from pytest_batchgpu.evidence.trials import StopEvidence, Trial
 
 RECORDS, ANSWERED = 60, 57
@@ -11,7 +11,7 @@ RECORDS, ANSWERED = 60, 57
 
 def trial_of_a_job_that_resumes_from(saved):
     """It is killed twice, each time with 57 answers received and ``saved`` of them on disk."""
-    progress = Progress(RECORDS)
+    progress = TrialProgress(RECORDS)
 
     def work(first, last):
         progress.arm(None)

@@ -6,8 +6,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from pytest_batchgpu.machine.child import Child, SpawnOptions
-from pytest_batchgpu.machine.command import fill_command
+from pytest_batchgpu.machine.child import Child, SpawnOptions, fill_command
 from tests.support import is_running, pids_in, wait_until
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_batchgpu.engines.locality import uses_local_gpus
+from pytest_batchgpu.engines.devices import uses_local_gpus
 from pytest_batchgpu.evidence.samples import GpuReading, Sample
 from pytest_batchgpu.machine.measurement import MAX_KEPT, Measurement
 from pytest_batchgpu.settings.schema import Settings

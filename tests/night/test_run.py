@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from pytest_batchgpu.night.until import parse_until
+from pytest_batchgpu.night.options import parse_until
 from tests.night.batches import as_csv, assert_each_answered_once, batch, kill_at_random
 from tests.support import is_running, pids_in, read_jsonl, server_command, wait_until
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.breakdown import floors_met, parts_of
+from pytest_batchgpu.checks.breakdown import floors_met, subsets_of
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Part
@@ -79,7 +79,7 @@ def _above_floor(stage: StageEvidence, step: Step) -> Iterator[Part]:
 
 
 def _by_field(step: Step) -> str:
-    fields = [f"{units.share(part.accuracy)} in {part.name}" for part in parts_of(step, "field")]
+    fields = [f"{units.share(part.accuracy)} in {part.name}" for part in subsets_of(step, "field")]
     if len(fields) < 2:
         return ""
     return (
