@@ -59,6 +59,16 @@ NEVER = Condition(lambda _: False)
 REHEARSES = Condition(
     lambda stage: stage.plan.rehearse, "no stage is a rehearsal. Set rehearse = true on one."
 )
+NEEDS_A_REMAINDER_STEP = Condition(
+    lambda stage: (
+        stage.plan.rehearse
+        and (
+            stage.settings.limits.max_drain is not None
+            or stage.plan.records % stage.plan.batch_size == 0
+        )
+    )
+)
+"""Otherwise the main step ends on a part-filled batch, and no limit needs its worst case."""
 SOAKS = Condition(
     lambda stage: bool(stage.plan.soak_s), "no stage has a soak. Give one a soak time."
 )

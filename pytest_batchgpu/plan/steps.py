@@ -157,7 +157,7 @@ LONG_CONTROL = StepKind(
 REMAINDER = StepKind(
     "remainder",
     "dataset.remainder",
-    conditions.REHEARSES,
+    conditions.NEEDS_A_REMAINDER_STEP,
     opts_out={
         **_checked_by("remainder", "errors", "records"),
         "batch_size": "Its purpose is to run a batch that is not full.",

@@ -30,7 +30,6 @@ def seconds(project):
         "scoring": sum(stage.scoring_s for stage in run.stages),
         "the ramp's steps": sum(step.elapsed_s for step in steps if step.kind.in_ramp),
         "long inputs and their control": sum(s.elapsed_s for s in steps if "long" in s.name),
-        "the remainder": sum(step.elapsed_s for step in steps if step.name == "remainder"),
         "the crash test": sum(trial.elapsed_s for trial in run.stages[-1].resume.trials),
     }
 

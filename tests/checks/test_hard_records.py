@@ -33,6 +33,23 @@ def test_a_remainder_that_is_worse_than_its_records_explain_fails(gate):
     assert "In the remainder step" in verdict.message
 
 
+def test_a_main_step_that_ends_on_a_part_filled_batch_serves_the_remainder_gate():
+    plan = stages((100, 60), rehearse=True)
+    assert checks.remainder(last_stage(stage=plan)).verdict == "pass"
+    lost = {"error": "timed out", "latency_s": None, "correct": False}
+    verdict = checks.remainder(last_stage(lambda _, n: lost if n >= 60 else {}, stage=plan))
+    assert (verdict.verdict, "40 of 100 requests failed" in verdict.message) == ("fail", True)
+
+
+@pytest.mark.parametrize(
+    ("records", "limits", "why"),
+    [(120, {}, "did not finish its remainder step"), (100, {"max_drain": 99}, "Run it again")],
+)
+def test_a_main_step_does_not_serve_if_it_ends_full_or_the_drain_has_a_limit(records, limits, why):
+    verdict = checks.remainder(last_stage(stage=stages((records, 60), rehearse=True), gates=limits))
+    assert (verdict.verdict, why in verdict.message) == ("fail", True)
+
+
 def test_long_answers_may_come_back_nearer_the_usual_length():
     assert checks.truncation(with_a_remainder(lambda _: {})).verdict == "pass"
     assert checks.truncation(with_a_remainder(lambda _: {"output_chars": 20})).failed

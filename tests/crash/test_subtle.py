@@ -48,10 +48,11 @@ def test_the_search_finds_a_subtle_bug_and_the_printed_schedule_repeats_it(proje
 def test_a_right_job_passes_everything_for_one_pass_of_the_engine(project, name):
     run = gate(project, name, RIGHT[name], schedules=10, time_budget="5m").expect(0)
     assert says(run, r"killed in \d+ gaps.*100.0% are right"), run.gate("resume")["message"]
-    unproven = run.gate("resume")["unproven"]
-    if name == "good_processes":  # Its processes race, so an order that was seen may not recur.
-        unproven = [claim for claim in unproven if "none landed there" not in claim]
-    assert unproven == []
+    unproven, gaps = run.gate("resume")["unproven"], run.report["resume"]["1"]["gaps"]
+    missed = gaps["found"] - gaps["hit"]
+    assert [f"safe in {missed} of the" in claim for claim in unproven] == [True] * bool(missed)
+    # Where processes race, an order that was seen may not recur. Most still have to be hit.
+    assert missed <= (gaps["found"] // 2 if name == "good_processes" else 0)
     assert run.calls <= 3 + 30 + 30  # The warm-up, the stage, and the live trial.
 
 

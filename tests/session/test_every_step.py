@@ -24,6 +24,7 @@ EVERY_STEP = {
         "min_accuracy": 0.75,
         "max_p99": "30s",
         "max_long_p99": "30s",
+        "max_drain": "30s",
         "max_memory_growth": "1GiB",
     },
     "job": {"schedule": "kill@after:5"},

@@ -14,6 +14,8 @@ def test_padded_prompts_come_near_the_context_limit_with_their_answers_unchanged
     step = [record for record in run.records if record["step"] == "long_inputs"]
     padded = [record for record in step if record["padded"]]
     assert (len(step), len(padded)) == (80, 16)
+    assert "remainder" not in {record["step"] for record in run.records}
+    assert "the main step ending on a batch of 20" in run.gate("remainder")["message"]
     assert all(3400 < record["prompt_tokens"] <= 4000 and record["correct"] for record in padded)
 
 
