@@ -1,4 +1,4 @@
-"""Escapes and shortens users' and models' text, wherever it is shown."""
+"""Escapes, shortens and unwraps users' and models' text."""
 
 import difflib
 import re
@@ -23,6 +23,12 @@ def one_line(text: str, limit: int = 200) -> str:
     if len(line) > limit or len(text) > limit * 4:
         line = line[: limit - len(CUT_MARK)] + CUT_MARK
     return escape_controls(line)
+
+
+def without_a_fence(text: str) -> str:
+    """Return the JSON inside a Markdown code block, or any other text as it is."""
+    is_fenced = text.startswith("```") and text.endswith("```")
+    return text[3:-3].removeprefix("json") if is_fenced else text
 
 
 def abbreviate(names: Sequence[str], limit: int = 5) -> str:

@@ -8,7 +8,7 @@ from pytest_batchgpu.routes import endings
 from pytest_batchgpu.routes.answer import Answer, Choice
 from pytest_batchgpu.routes.choices import tools_of
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, objects_in
-from pytest_batchgpu.routes.reader import judge, read
+from pytest_batchgpu.routes.reader import read, set_fault
 from pytest_batchgpu.routes.table import CHAT
 
 
@@ -114,7 +114,7 @@ class Replies:
 
     def _judged(self, request: Body, choice: Choice) -> RowState:
         answer = Answer(choices=[choice])
-        judge(request, answer)
+        set_fault(request, answer)
         return self._state(answer)
 
     def _state(self, answer: Answer) -> RowState:

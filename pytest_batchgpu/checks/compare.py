@@ -4,7 +4,7 @@ The ``fidelity`` gate, baselines, ``batchgpu compare`` and ``batchgpu tune`` cal
 A night's checks come one at a time, so they use ``flag_for``.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from pytest_batchgpu.checks.findings import Finding, Part
@@ -13,6 +13,7 @@ from pytest_batchgpu.checks.measures.distance import DISTANCE
 from pytest_batchgpu.checks.measures.labels import LABELS
 from pytest_batchgpu.checks.measures.spoiled import SPOILED
 from pytest_batchgpu.evidence.answers import Answers, TextPair
+from pytest_batchgpu.evidence.fingerprint import Fingerprint
 from pytest_batchgpu.settings.schema import Limits
 
 MEASURES: Sequence[Measure] = (SPOILED, LABELS, DISTANCE)
@@ -55,6 +56,11 @@ def compare_versions(
             yield replace(part, details=[*part.details, _IF_MEANT])
         else:
             yield part
+
+
+def keep_their_labels(runs: Iterable[Fingerprint], *, has_gold: bool) -> bool:
+    """Whether these runs should agree on labels. With gold, a label may change for the better."""
+    return not has_gold and all(run.is_greedy for run in runs)
 
 
 def flag_for(controls: Sequence[TextPair], healthy: Sequence[TextPair]) -> Flag:

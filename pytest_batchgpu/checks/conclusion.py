@@ -24,7 +24,7 @@ from pytest_batchgpu.evidence.run import Run
 from pytest_batchgpu.evidence.session import SessionRecord
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.verdict import Verdict, label
-from pytest_batchgpu.plan.stages import Plan, PlannedStage
+from pytest_batchgpu.plan.stages import Plan, PlannedStage, largest_of
 from pytest_batchgpu.settings.schema import Limits, Settings
 from pytest_batchgpu.text import abbreviate, escape_controls
 
@@ -174,13 +174,12 @@ def _claim(stage: StageEvidence) -> tuple[int | None, str]:
 
 
 def _largest_fully_judged(stages: Plan, missing: Sequence[str]) -> PlannedStage | None:
-    """Of the stages that had all their gates, the last with the largest batch."""
     judged = [
         stage
         for stage in stages
         if not any(name.endswith(label("", stage.number)) for name in missing)
     ]
-    return max(reversed(judged), key=lambda stage: stage.batch_size, default=None)
+    return largest_of(judged) if judged else None
 
 
 def _wider_than_their_aims(bounds: Bounds, limits: Limits) -> Iterator[str]:

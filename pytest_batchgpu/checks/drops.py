@@ -26,7 +26,7 @@ Flags = tuple[str, bool, bool]
 def drop_in(
     flags: Sequence[Flags],
     *,
-    measure: str,
+    share_name: str,
     when: str,
     examples: Iterable[str] = (),
     bounded: bool = False,
@@ -38,20 +38,20 @@ def drop_in(
     now = max(0, was - harm.mean)
     lost = sum(before > after for _, before, after in flags)
     gained = sum(before < after for _, before, after in flags)
-    wrong, right = _WORDS.get(measure, ("bad", "good"))
+    wrong, right = _WORDS.get(share_name, ("bad", "good"))
     again = f" ({len(flags):,} answers)" if len(flags) > harm.records else ""
     summary = (
-        f"{measure} {'fell' if now < was else 'went'} from {units.share(was)} to"
+        f"{share_name} {'fell' if now < was else 'went'} from {units.share(was)} to"
         f" {units.share(now)} {when}, on the same {units.count(harm.records, 'record')}{again}."
         f" {lost:,} became {wrong} and {gained:,} became {right}."
     )
-    if measure == FORMAT_VALIDITY:
+    if share_name == FORMAT_VALIDITY:
         summary += " That says nothing of their content."
     return Finding(
         harm=harm,
         summary=summary,
         details=list(examples),
-        margin=ACCURACY_DROP if measure == ACCURACY else None,
+        margin=ACCURACY_DROP if share_name == ACCURACY else None,
         is_claimed=bounded,
         wants=wants,
     )
@@ -65,7 +65,7 @@ def drop_between(pairs: Sequence[Pair], when: str, *, bounded: bool = False) -> 
         examples.append(f"  and {len(lost) - _LOST_SHOWN:,} more. records.jsonl has every text.")
     return drop_in(
         [(pair.after.record_id, pair.before.good, pair.after.good) for pair in pairs],
-        measure=measure_of(pairs[0].after.correct is not None),
+        share_name=share_name_of(pairs[0].after.correct is not None),
         when=when,
         examples=examples,
         bounded=bounded,
@@ -73,6 +73,6 @@ def drop_between(pairs: Sequence[Pair], when: str, *, bounded: bool = False) -> 
     )
 
 
-def measure_of(has_gold: bool) -> str:
+def share_name_of(has_gold: bool) -> str:
     """Name the share of outcomes that are ``good``."""
     return ACCURACY if has_gold else FORMAT_VALIDITY

@@ -23,7 +23,7 @@ def judge_steps(
     it comes with the answers that were gathered for it.
     """
     judge = Judge.of(stage)
-    main = stage.gathered if pools else stage.main
+    main = stage.pooled_main if pools else stage.main
 
     def parts_of(step: Step) -> list[Part]:
         if step.kind is MAIN:
@@ -49,12 +49,12 @@ def _undiluted(judge: Judge, parts: Iterable[Part]) -> Verdict:
         for part in parts
         if isinstance(part, Finding)
     ]
-    alone = replace(judge, can_wait=True)(findings or [caveat()])
+    alone = replace(judge, decided_later=True)(findings or [caveat()])
     if alone.failed:
         message = f"Without the answers that were gathered: {alone.message}"
         return structs.replace(alone, message=message, wants=[])
-    # If its harm was in sight, its own bound is stated, unless that would widen a set margin.
+    # State its own bound if chance seldom gives its harm, unless that would widen a set margin.
     stated = [f for f in findings if f.margin and f.margin.asked_in(judge.limits) is None]
-    in_sight = [f for f in stated if not f.is_limit and f.chance() <= SELDOM]
-    bounds = {each.margin.name: each.bound for each in in_sight if each.margin}
+    suspicious = [f for f in stated if not f.is_limit and f.chance() <= SELDOM]
+    bounds = {each.margin.name: each.bound for each in suspicious if each.margin}
     return Verdict(verdict="pass", message="", bounds=bounds)

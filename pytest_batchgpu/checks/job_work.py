@@ -65,7 +65,7 @@ def _with_gold(stage: StageEvidence, work: Work) -> Iterator[Part]:
     yield above_the_floor(work, floor_in(stage.limits), exact=exact)
     before = {outcome.id: bool(outcome.correct) for outcome in main.answered}
     if flags := [(a.id, before[a.id], bool(a.correct)) for a in work.answers if a.id in before]:
-        yield drop_in(flags, measure=ACCURACY, when=_WHEN)
+        yield drop_in(flags, share_name=ACCURACY, when=_WHEN)
 
 
 def _without_gold(stage: StageEvidence, work: Work) -> Iterator[Part]:
@@ -75,7 +75,7 @@ def _without_gold(stage: StageEvidence, work: Work) -> Iterator[Part]:
     if not replies:
         return
     flags = [(reply.id, before[reply.id].good, reply.readable) for reply in replies]
-    yield drop_in(flags, measure=FORMAT_VALIDITY, when=_WHEN)
+    yield drop_in(flags, share_name=FORMAT_VALIDITY, when=_WHEN)
     labels = {id_: each.ending for id_, each in before.items() if each.output_chars <= LABEL_CHARS}
     are_labels = len(labels) > len(before) / 2 and len({*labels.values()}) <= len(labels) / 3
     if are_labels and stage.run.fingerprint.is_greedy:

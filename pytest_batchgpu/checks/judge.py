@@ -16,25 +16,33 @@ from pytest_batchgpu.settings.schema import Limits
 
 _FOR_THE_BOUNDS = 0.65
 """The share of the budget that goes to the findings whose bounds a pass states."""
-_IN_SIGHT = 0.3
 SELDOM = 0.02
-"""More is gathered for harm that chance gives this seldom: for a stated bound, and otherwise."""
+"""More answers are gathered for harm that chance gives this seldom."""
+_SELDOM_FOR_A_BOUND = 0.3
+"""The same for harm whose bound a pass states, where more answers also narrow that bound."""
 _WORTH_A_WORD = 0.05
+"""Harm that passes, though chance gives it this seldom, is listed as not proven."""
 _GROSS_MARGINS = 2
 _GROSS_SHARE = 0.25
+"""Harm is *gross* from so many times its margin, or without one, from this share of records."""
 _LESS_DOUBT = 4
+"""Gross harm is inconclusive at so many times the level: a small step could never prove it."""
 _MOST_RECORDS = 10**6
 
 
 @dataclass(frozen=True)
 class Judge:
-    """Judges one gate's findings at one stage. They share its levels evenly."""
+    """Judges one gate's findings at one stage.
+
+    A *level* is the chance of a false alarm that it may spend. The findings share it evenly, and
+    one whose p-value is under its share fails. ``_decide`` has the rest of the rules.
+    """
 
     limits: Limits
     level: float
     level_of_bounds: float | None = None
     """For the findings that have a margin, at the stage whose bounds a pass states."""
-    can_wait: bool = False
+    decided_later: bool = False
     """A later stage will settle the margins."""
 
     @classmethod
@@ -44,7 +52,7 @@ class Judge:
         level = budget * (1 - _FOR_THE_BOUNDS) / max(1, tests_in(run))
         claimed = stage.ahead.claimed_number
         if stage.number != claimed:
-            return cls(stage.limits, level, can_wait=stage.number < claimed)
+            return cls(stage.limits, level, decided_later=stage.number < claimed)
         bounded = [
             stage.ahead.has_a_larger_batch,  # Bad records under load.
             stage.ahead.has_a_larger_batch and run.has_gold,  # Accuracy under load.
@@ -61,7 +69,7 @@ class Judge:
     @property
     def earlier(self) -> "Judge":
         """The same, for a stage before the last."""
-        return replace(self, level_of_bounds=None, can_wait=True)
+        return replace(self, level_of_bounds=None, decided_later=True)
 
     def __call__(self, parts: Iterable[Part]) -> Verdict:
         [verdict] = self.each([list(parts)])
@@ -71,8 +79,8 @@ class Judge:
         """Return a verdict for each group."""
         # Pairs that are all alike could not have raised an alarm, and a limit that nothing counts
         # against is far from one. They need no share.
-        purses = [
-            self._purse(part)
+        budgets = [
+            self._budget_for(part)
             for group in groups
             for part in group
             if isinstance(part, Finding)
@@ -82,12 +90,12 @@ class Judge:
         def verdict(part: Part) -> Verdict:
             if isinstance(part, Verdict):
                 return part
-            purse = self._purse(part)
-            return self._decide(part, purse / max(1, purses.count(purse)) / part.looks)
+            budget = self._budget_for(part)
+            return self._decide(part, budget / max(1, budgets.count(budget)) / part.looks)
 
         return [all_of(map(verdict, group)) for group in groups]
 
-    def _purse(self, finding: Finding) -> float:
+    def _budget_for(self, finding: Finding) -> float:
         if finding.is_limit:
             return self.limits.false_alarm_rate
         return (finding.margin and finding.is_claimed and self.level_of_bounds) or self.level
@@ -115,13 +123,13 @@ class Judge:
             lines = [found.summary, f"{doubt} {self._what_settles(found, level)}", *found.details]
             message = "\n".join(lines)
             return structs.replace(verdict, verdict="inconclusive", message=message, wants=wants)
-        is_in_sight = self._is_in_sight(found)
-        is_worth_a_word = not (found.is_limit or self.can_wait) and is_in_sight
+        is_worth_gathering = self._is_worth_gathering(found)
+        is_worth_a_word = not (found.is_limit or self.decided_later) and is_worth_gathering
         if is_worth_a_word and found.chance() * found.looks <= _WORTH_A_WORD:
             verdict.unproven.append(
                 f"That this is only noise, which seldom does it: {found.summary}"
             )
-        verdict.wants = wants if is_in_sight or found.is_near_limit else []
+        verdict.wants = wants if is_worth_gathering or found.is_near_limit else []
         return verdict
 
     def _asked(self, found: Finding) -> float | None:
@@ -140,12 +148,12 @@ class Judge:
         asked = self._asked(found)
         if found.is_past_limit:
             return "That is not yet proof either way."
-        if found.margin and asked is not None and found.is_claimed and not self.can_wait:
+        if found.margin and asked is not None and found.is_claimed and not self.decided_later:
             return (
                 f"Up to {units.share(found.bound)} is still possible, and"
                 f" gates.max_{found.margin.name} is {units.share(asked)}."
             )
-        if self._is_gross(found):  # Only a small step sees that by chance.
+        if self._is_gross(found):
             least = self.limits.false_alarm_rate / _LESS_DOUBT / found.looks
             level = max(level * _LESS_DOUBT, least)
         if not self._is_accepted(found) and found.chance() <= level:
@@ -153,16 +161,16 @@ class Judge:
         return None
 
     def _is_gross(self, found: Finding) -> bool:
-        if found.is_limit or found.control or self.can_wait:
+        if found.is_limit or found.control or self.decided_later:
             return False
         gross = _GROSS_MARGINS * found.margin.size_in(self.limits) if found.margin else _GROSS_SHARE
         return found.harm.mean - found.tolerance > gross
 
-    def _is_in_sight(self, found: Finding) -> bool:
+    def _is_worth_gathering(self, found: Finding) -> bool:
         if self._is_accepted(found) or found.harm.total < 2:
             return False
-        is_stated = found.margin and found.is_claimed and not self.can_wait
-        usual = _IN_SIGHT if is_stated and found.control is None else SELDOM
+        is_stated = found.margin and found.is_claimed and not self.decided_later
+        usual = _SELDOM_FOR_A_BOUND if is_stated and found.control is None else SELDOM
         return found.suspicion() * found.looks <= usual
 
     def _what_settles(self, found: Finding, level: float) -> str:

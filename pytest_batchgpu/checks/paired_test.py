@@ -44,6 +44,6 @@ def no_drop(stage: StageEvidence, is_good: Callable[[Transcript], bool], *, what
             f"  id {one_line(each.id, 60)}: {one_line(each.error or '...' + each.ending)}"
             for each in lost[:EXAMPLES]
         ]
-        yield drop_in(flags, measure=what, when=change_in(step, pairs), examples=examples)
+        yield drop_in(flags, share_name=what, when=change_in(step, pairs), examples=examples)
 
     return judge_steps(stage, rules)

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from pytest_batchgpu import units
-from pytest_batchgpu.checks.compare import compare_versions
+from pytest_batchgpu.checks.compare import compare_versions, keep_their_labels
 from pytest_batchgpu.checks.gates.baseline import no_regression
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.verdicts import failed, needs_gold
@@ -105,7 +105,7 @@ def _judge_texts(old: Baseline, new: Baseline, judge: Judge) -> Iterator[Verdict
     if not any(was.shared_with(now) for was, now in sides.values()):
         sides = {1: (Answers.of_probe(read_probe(old)), Answers.of_probe(read_probe(new)))}
     sides = {number: (was, now) for number, (was, now) in sides.items() if was.shared_with(now)}
-    steady = not new.has_gold and old.fingerprint.is_greedy and new.fingerprint.is_greedy
+    steady = keep_their_labels([old.fingerprint, new.fingerprint], has_gold=bool(new.has_gold))
     for number, (was, now) in sides.items():
         exact = number == max(sides)
         parts = compare_versions(was, now, judge.limits, labels_are_steady=steady, exact=exact)

@@ -76,7 +76,8 @@ def _apply(run: Run, assignments: Sequence[str]) -> None:
             raise InputError(
                 f"{key} changes what is measured, which takes a new run. Set limits only."
             )
-    refuse_unchecked_limits(run)
+    if assignments:
+        refuse_unchecked_limits(run)
     share_the_budget(run)
     if run.settings.baseline and run.settings.baseline != before.baseline:
         attach_baseline(run, Path(run.settings.baseline))

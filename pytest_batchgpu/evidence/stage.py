@@ -71,7 +71,7 @@ class StageEvidence:
         return self.step(MAIN.name)
 
     @property
-    def gathered(self) -> Step:
+    def pooled_main(self) -> Step:
         """The main step, and any more answers that were gathered at its batch size."""
         main = self.main
         more = next((s for s in self.saved.steps if s.kind is MORE and s.finished), None)

@@ -7,7 +7,6 @@ from pytest_batchgpu.checks.yardstick import Extractor, Yardstick, healthy_rate
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.requests import read_requests
-from pytest_batchgpu.evidence.steps import Outcome
 from pytest_batchgpu.night.rehearsal import Rehearsal
 from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Request
@@ -16,7 +15,7 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.stats import wilson
 from pytest_batchgpu.workload.record import Record
 from pytest_batchgpu.workload.score import Scorer
-from pytest_batchgpu.workload.scorers import make_scorer
+from pytest_batchgpu.workload.scorers import make_scorer, reader_of
 
 _FEWEST = 10
 _RATE_WITHOUT_PAIRS = {True: 0.1, False: 0.25}
@@ -39,12 +38,14 @@ class Canaries:
         self._controls = {pair.id: pair for pair in controls}
         self._yardstick = Yardstick(controls, rehearsal.steady_pairs, readings)
         self._scorer = _scorer_of(rehearsal, settings)
-        self._gold = {
-            pair.id: record
-            for pair in controls
-            if (record := _with_gold(pair, answered[pair.id]))
-            and self._is_right(pair.before, record)
-        }
+        # A run saves only the start of a long gold answer. A right answer's reading is all of it.
+        read = reader_of(rehearsal.scorer, settings.scoring)
+        self._gold: dict[str, Record] = {}
+        for pair in controls:
+            gold = read(pair.before) if read else answered[pair.id].expected
+            record = Record(pair.id, pair.prompt, gold)
+            if answered[pair.id].correct and self._is_right(pair.before, record):
+                self._gold[pair.id] = record
         healthy = [pair for pair in rehearsal.healthy_pairs if pair.id in self._controls]
         rate = _RATE_WITHOUT_PAIRS[rehearsal.run.fingerprint.is_greedy]
         if healthy:
@@ -68,10 +69,6 @@ class Canaries:
         with contextlib.suppress(InputError):  # It may need columns that a run does not save.
             return bool(self._scorer and self._scorer.score(answer, record).correct)
         return False
-
-
-def _with_gold(pair: TextPair, outcome: Outcome) -> Record | None:
-    return Record(pair.id, pair.prompt, outcome.expected) if outcome.correct else None
 
 
 def _scorer_of(rehearsal: Rehearsal, settings: Settings) -> Scorer | None:

@@ -156,7 +156,7 @@ class Rehearsal:
 
     @cached_property
     def healthy_pairs(self) -> list[TextPair]:
-        """The answers at the largest batch size, each ``before`` another answer to its record."""
+        """Pairs as a canary's are: ``before`` is the answer at the largest batch size."""
         pairs = sampled_pairs(self.stage, self.stage.main)[:MOST_REQUESTS]
         earlier, latest = answers_in(self.stage, pairs)
         return earlier.beside(latest)

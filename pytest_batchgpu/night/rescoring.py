@@ -1,7 +1,6 @@
 """Checks a delivered row by token scores: the engine reads its own answer, as in a stage."""
 
 import asyncio
-import re
 import zlib
 from array import array
 from collections.abc import Sequence
@@ -30,7 +29,6 @@ from pytest_batchgpu.workload.prompts import with_fields
 _AT_ONCE = 4
 _NOISY = 0.005
 """A test that flagged more than this share of the rehearsal's answers cannot bound bad rows."""
-_NO_LETTER = re.compile(r"[^A-Za-z0-9]")
 
 
 class CannotScore(Exception):
@@ -133,7 +131,7 @@ class Rescoring:
             place = min(len(spelled) - 1, max(range(len(margins)), key=margins.__getitem__))
             ending = "".join(each.word for each in spelled[max(0, place - 10) : place + 1])
             return f'{max(margins):.3g} nats off, at the end of "{one_line(ending, 120)}"'
-        if _NO_LETTER.sub("", text) not in _NO_LETTER.sub("", "".join(s.word for s in spelled)):
+        if not spells("".join(each.word for each in spelled), text):
             raise CannotScore
         return None
 
@@ -156,6 +154,21 @@ class Rescoring:
         if not scores:
             raise CannotScore
         return scores
+
+
+def spells(words: str, text: str) -> bool:
+    """Whether the tokens' ``words`` hold the text's letters, in order.
+
+    Outside ASCII a letter can be split over tokens, whose words then lack it. Up to half of the
+    text's letters may be missing so.
+    """
+    shared = set(words) & set(text)
+
+    def letters(of: str) -> str:
+        return "".join(c for c in of if c.isalnum() and (c.isascii() or c in shared))
+
+    compared = letters(text)
+    return compared in letters(words) and 2 * len(compared) >= sum(map(str.isalnum, text))
 
 
 def _hash_of(ids: Sequence[int]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_batchgpu.plan.stages import Plan, PlannedStage
+from pytest_batchgpu.plan.stages import Plan, PlannedStage, largest_of
 from pytest_batchgpu.settings.schema import Settings
 
 
@@ -28,8 +28,8 @@ class StageAhead:
 
     @property
     def claimed_number(self) -> int:
-        """The stage that a pass would claim: the last one with the largest batch."""
-        return max(reversed(self.stages[: self.through]), key=lambda each: each.batch_size).number
+        """The stage whose batch size and bounds a pass would state."""
+        return largest_of(self.stages[: self.through]).number
 
     @property
     def has_a_larger_batch(self) -> bool:
@@ -87,6 +87,9 @@ MEASURES_SCALING = Condition(
         1 < stage.settings.replica_count <= stage.plan.batch_size
         and stage.number == stage.forecast_number
     )
+)
+HAS_A_LARGER_BATCH = Condition(
+    lambda stage: stage.has_a_larger_batch, "no stage has a larger batch than an earlier one."
 )
 HAS_CONTROLS = Condition(
     lambda stage: stage.has_a_larger_batch or stage.settings.baseline is not None,

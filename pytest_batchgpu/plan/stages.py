@@ -1,5 +1,7 @@
 """The stages of a plan, as they are saved with a run."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 
@@ -41,3 +43,8 @@ class PlannedStage(Struct, frozen=True):
 
 
 Plan = tuple[PlannedStage, ...]
+
+
+def largest_of(stages: Sequence[PlannedStage]) -> PlannedStage:
+    """Return the stage that a pass of these would claim: the last with the largest batch."""
+    return max(reversed(stages), key=lambda stage: stage.batch_size)

@@ -47,7 +47,7 @@ def read(request: Request, reply: Reply, model: ModelName | None = None) -> Answ
     if route is None:
         answer.model_ran = True
         return answer
-    judge(request.body, answer)
+    set_fault(request.body, answer)
     if answer.model_ran and (counted := _prompt_tokens_read(payload, answer)):
         answer.fault = shortening(request.body, counted) or answer.fault
     if route is RESPONSES and answer.is_cut_off and not answer.fault:
@@ -55,7 +55,7 @@ def read(request: Request, reply: Reply, model: ModelName | None = None) -> Answ
     return answer
 
 
-def judge(request: Body, answer: Answer) -> None:
+def set_fault(request: Body, answer: Answer) -> None:
     """Fill in the ``fault`` of an answer that is already decoded, such as another vendor's."""
     for choice in answer.choices:
         if interruption := endings.interruption(choice.finish_reason):

@@ -16,7 +16,12 @@ from pytest_batchgpu.evidence.session import SessionRecord, skip_notice
 from pytest_batchgpu.evidence.stage import asked_stages
 from pytest_batchgpu.evidence.verdict import Verdict, label
 from pytest_batchgpu.session.collection import is_in_a_suite
-from pytest_batchgpu.session.judging import ENDED_BY_ITS_VERDICT, VERDICT, judge, judging_its_result
+from pytest_batchgpu.session.judging import (
+    ENDED_BY_ITS_VERDICT,
+    VERDICT,
+    hand_in,
+    judging_its_result,
+)
 from pytest_batchgpu.text import escape_controls
 
 _FIXTURE = "stage_evidence"
@@ -113,7 +118,7 @@ class GateItems:
         stage = stage_of(item)
         failed = min((each.stage for each in self.verdicts if each.failed), default=None)
         if stage and failed and failed < stage:
-            judge(item, not_reached(self.name_of(item), stage, failed))
+            hand_in(item, not_reached(self.name_of(item), stage, failed))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:

@@ -12,7 +12,7 @@ VERDICT: pytest.StashKey[Verdict] = pytest.StashKey()
 ENDED_BY_ITS_VERDICT: pytest.StashKey[bool] = pytest.StashKey()
 
 
-def judge(item: pytest.Item, verdict: Verdict) -> None:
+def hand_in(item: pytest.Item, verdict: Verdict) -> None:
     """End the test if the verdict is a failure or a skip. Several verdicts are combined."""
     __tracebackhide__ = True
     if not isinstance(verdict, Verdict):
@@ -39,7 +39,7 @@ def judging_its_result(item: pytest.Item, test: Callable[..., object]) -> Callab
         result = test(*arguments, **keywords)
         if not isinstance(result, Verdict):
             return result
-        judge(item, result)
+        hand_in(item, result)
         return None
 
     return wrapper

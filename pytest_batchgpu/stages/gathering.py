@@ -112,7 +112,7 @@ class Gatherer:
         if not (controls := self._controls):
             return False
         known = _times_answered(controls)
-        answered = _times_answered([stage.gathered])
+        answered = _times_answered([stage.pooled_main])
         count = max(_LEAST_RECORDS, sum(min(known[id_], n) for id_, n in answered.items()) // 2)
         if missing := [each for each in self._records if answered[each.id] and not known[each.id]]:
             count = self._affordable(controls[-1:], max(count, controls[-1].batch_size))
@@ -124,7 +124,7 @@ class Gatherer:
         return self._send(MORE, chosen, answered, stage.main.batch_size)
 
     def _answers(self, records: Sequence[Record]) -> bool:
-        step = self._stage.gathered
+        step = self._stage.pooled_main
         count = max(_LEAST_RECORDS, len(step.ids) // 2, step.batch_size)
         chosen = self._least_answered(records, self._affordable([self._stage.main], count))
         return self._send(MORE, chosen, _times_answered([step]), step.batch_size)
@@ -136,8 +136,8 @@ class Gatherer:
 
     def _least_answered(self, records: Sequence[Record], count: int) -> list[Record]:
         """Return none if they would not fill a batch. They would not show what a full one does."""
-        answered = _times_answered([self._stage.gathered])
-        most = _MOST_ANSWERS_TO_A_RECORD if _repeats_may_differ(self._stage.gathered) else 1
+        answered = _times_answered([self._stage.pooled_main])
+        most = _MOST_ANSWERS_TO_A_RECORD if _repeats_may_differ(self._stage.pooled_main) else 1
         left = (each for each in records if answered[each.id] < most)
         chosen = sorted(left, key=lambda record: answered[record.id])[:count]
         return chosen if len(chosen) >= self._stage.main.batch_size else []

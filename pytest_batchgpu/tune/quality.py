@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import Harm
-from pytest_batchgpu.checks.compare import compare_versions
+from pytest_batchgpu.checks.compare import compare_versions, keep_their_labels
 from pytest_batchgpu.checks.divergence import divergence
 from pytest_batchgpu.checks.drops import drop_between
 from pytest_batchgpu.checks.findings import Finding, Part
@@ -43,7 +43,9 @@ def judge_quality(old: StageEvidence, new: StageEvidence, settings: Settings) ->
     pairs = _pairs(old.main.outcomes, new.main.outcomes)
     if not (answered := [pair for pair in pairs if pair.is_answered]):
         return Quality(failed("No evidence: no record has an answer from both."), None)
-    steady = not old.run.has_gold and old.run.fingerprint.is_greedy
+    steady = keep_their_labels(
+        [old.run.fingerprint, new.run.fingerprint], has_gold=old.run.has_gold
+    )
     accuracy = drop_between(pairs, _WHEN, bounded=True)
     if accuracy.margin:
         # A tuner picks the fastest of many, so a drop that may be over the margin is not let by.
@@ -78,7 +80,7 @@ def _on_the_real_input(old: StageEvidence, new: StageEvidence, limits: Limits) -
     """Compare the soaks' texts. A setting can harm only prompts that are unlike the dataset's."""
     before, after = map(_first_lap_of_the_soak, (old, new))
     if old.run.real_input and after.shared_with(before):
-        steady = old.run.fingerprint.is_greedy
+        steady = keep_their_labels([old.run.fingerprint, new.run.fingerprint], has_gold=False)
         when = f"{_WHEN}, on window.input"
         yield from compare_versions(before, after, limits, labels_are_steady=steady, when=when)
         claim = (

@@ -148,11 +148,6 @@ def test_without_gold_answers_accuracy_is_skipped_unless_it_was_asked_for():
         assert checks.accuracy(stage).verdict == verdict
 
 
-def test_identical_text_cannot_pass_without_pairs():
-    stage = last_stage(stage=stages((32, 16), (32, 4)), gates={"min_identical": 1})
-    assert checks.accuracy_drop(stage).failed
-
-
 def test_each_record_is_paired_at_the_smallest_batch_size_that_it_ran_at():
     stage = last_stage()
     sizes = {pair.after.id: pair.batch_size for pair in pair_up(stage, stage.main)}

@@ -54,7 +54,7 @@ def test_verdicts(counts, margin, verdict, wants):
 
 
 def test_a_set_margin_can_wait_for_a_later_stage():
-    assert verdict_on(2, 2, 50, 0.03, can_wait=True).verdict == "pass"
+    assert verdict_on(2, 2, 50, 0.03, decided_later=True).verdict == "pass"
 
 
 def test_the_records_that_it_asks_for_do_settle_it():

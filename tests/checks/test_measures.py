@@ -1,45 +1,72 @@
 """A measure that is added to the table is judged wherever answers are compared."""
 
+import json
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+
+from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks import compare, fidelity
-from pytest_batchgpu.checks.measures.definition import Measure
-from pytest_batchgpu.checks.verdicts import decide
-from pytest_batchgpu.checks.yardstick import Yardstick
+from pytest_batchgpu.checks.findings import Finding
+from pytest_batchgpu.checks.measures.definition import Measure, Terms
 from pytest_batchgpu.cli import main
+from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.evidence.stage import StageEvidence
+from pytest_batchgpu.night.canaries import Canaries
+from pytest_batchgpu.night.rehearsal import Rehearsal
+from pytest_batchgpu.routes.answer import Answer, Choice
 from pytest_batchgpu.tune.quality import judge_quality
-from tests.evidence import answers
+from tests.support import ROOT, read_jsonl
 
 
-def is_reworded(pair):
-    return "reworded" if pair.before != pair.after else None
+def the_manuals_example():
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
+    names = {
+        each.__name__: each
+        for each in (Finding, Harm, Iterator, Measure, Sequence, Terms, TextPair)
+    }
+    exec(code, names)
+    return names["SCRIPT"]
 
 
-def none_reworded(pairs, terms):
-    yield decide(not any(map(is_reworded, pairs)), f"Answers were reworded {terms.when}.")
+def accented(text):
+    return text.replace("so there", "só there")
 
 
-REWORDING = Measure(judge=none_reworded, flag_for=lambda *_: is_reworded)
+def with_accents(source, folder, number):
+    """Copy a run, with an accent in each answer of one stage. No built-in measure minds that."""
+    shutil.copytree(source, folder)
+    lines = read_jsonl(folder / "records.jsonl")
+    for line in lines:
+        if line["stage"] == number:
+            line |= {"text": accented(line["text"]), "text_hash": line["text_hash"] + 1}
+    (folder / "records.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return StageEvidence(read_run(folder), number, folder)
 
 
-def test_one_new_row_reaches_a_stage_a_baseline_the_tuner_and_the_night(saved_runs, monkeypatch):
-    old, new = (saved_runs / name for name in ("healthy", "a-little-less-accurate"))
-    control, first, last = (
-        StageEvidence(read_run(folder), number, folder)
-        for folder, number in [(old, 2), (new, 1), (new, 2)]
-    )
-    rehearsed = answers(["Yes."] * 20)
-    pairs = rehearsed.beside(rehearsed)
+def test_one_new_row_reaches_a_stage_a_baseline_compare_tune_and_the_night(
+    saved_runs, tmp_path, monkeypatch
+):
+    healthy = saved_runs / "healthy"
+    reference = StageEvidence(read_run(healthy), 2, healthy)
+    under_load = with_accents(healthy, tmp_path / "load", 2)
+    since_a_baseline = with_accents(saved_runs / "a-little-less-accurate", tmp_path / "version", 1)
+    rehearsal = Rehearsal(shutil.copytree(healthy, tmp_path / "rehearsal"))
+    requests = [json.dumps({"id": id_, "body": {"messages": []}}) for id_ in reference.main.ids]
+    (rehearsal.folder / "requests.jsonl").write_text("\n".join(requests))
+    [rehearsed] = reference.transcripts(reference.main.outcomes[:1])
 
     def failures():
+        canaries = Canaries(rehearsal, rehearsal.run.settings, {})
         return [
-            fidelity(control).failed,
-            fidelity(first).failed,
-            main(["compare", str(old), str(new), "--set=gates.max_accuracy_drop=50%"]) == 1,
-            "reworded" in judge_quality(control, last, control.run.settings).loss.message,
-            Yardstick(pairs, pairs, {}).fault(pairs[0]._replace(after="Yes")) is not None,
+            fidelity(under_load).failed,
+            fidelity(since_a_baseline).failed,
+            main(["compare", str(healthy), str(under_load.folder)]) == 1,
+            judge_quality(reference, under_load, reference.run.settings).loss.failed,
+            bool(canaries.fault(rehearsed.id, Answer(choices=[Choice(accented(rehearsed.text))]))),
         ]
 
-    assert not any(failures())
-    monkeypatch.setattr(compare, "MEASURES", [*compare.MEASURES, REWORDING])
-    assert all(failures())
+    assert failures() == [False] * 5
+    monkeypatch.setattr(compare, "MEASURES", [*compare.MEASURES, the_manuals_example()])
+    assert failures() == [True] * 5

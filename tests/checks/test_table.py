@@ -33,6 +33,7 @@ def test_no_export_hides_a_submodule():
     ("settings", "message"),
     [
         ({"gates": {"min_reuse_speedup": 2}}, "--gpu-reuse"),
+        ({"gates": {"min_identical": 1}}, "no stage has a larger batch"),
         ({"gates": {"max_drift": 0.1}}, "no stage has a soak"),
         ({"gates": {"max_drain": "1m"}}, "no stage is a rehearsal"),
         ({"job": {"max_redone": 0}}, "job.max_redone is set, but no stage is a rehearsal"),

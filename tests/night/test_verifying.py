@@ -6,6 +6,10 @@ import zlib
 
 import pytest
 
+from pytest_batchgpu.night.canaries import Canaries
+from pytest_batchgpu.night.rehearsal import Rehearsal
+from pytest_batchgpu.night.rescoring import spells
+from pytest_batchgpu.routes.answer import Answer, Choice
 from tests.fakes.scripted import chat
 from tests.night.batches import batch, is_right, sums
 from tests.support import FakeServer, Project, read_jsonl, stages, wait_until
@@ -141,6 +145,40 @@ def test_tokens_that_fit_do_not_vouch_for_another_text(project, serve, night, sc
     server = serve(delay=0.002, scores=True, faults=[["swapped", 0.1, 1, None]], swaps_only_text=1)
     run = project.batchgpu(*night(server, 2000), f"--rehearsal={scored_rehearsal}")
     run.expect(3, "Quality has gone")
+
+
+@pytest.mark.parametrize(
+    ("words", "text", "fits"),
+    [
+        ("<think>Hm.</think> Ada has 4 pens.<|end|>", "Ada has 4 pens.", True),
+        (" Ada has 4 pens.", "Ada has 5 pens.", False),
+        ("今日は\ufffd\ufffd雨です。", "今日は豪雨です。", True),
+        ("今日は雨です。", "猫が好きです。", False),
+        ("Сегодня идёт дождь", "Дождь идёт сегодня", False),
+        ("Yes.", "Конечно", False),
+    ],
+)
+def test_tokens_have_to_spell_the_text_in_any_script(words, text, fits):
+    assert spells(words, text) == fits
+
+
+def test_a_canary_is_judged_by_a_gold_answer_that_is_too_long_to_save(project, scripted):
+    def answer(prompt, ending="right"):
+        return f"{'A long answer. ' * 8}It is {ending} for {prompt}"
+
+    rows = [{"question": f"item {n}", "answer": answer(f"item {n}")} for n in range(12)]
+    url = scripted(lambda prompt, _: chat(answer(prompt))).url
+    settings = {"dataset": project.write("gold.jsonl", rows), "scorer": "exact"}
+    run = project.gate(url=url, stage=stages((12, 4)), **settings).expect(0)
+    rehearsal = Rehearsal(run.folder)
+    canaries = Canaries(rehearsal, rehearsal.run.settings, {})
+    id_, request = canaries.requests[0]
+    prompt = request.body["messages"][0]["content"]
+    faults = [
+        canaries.fault(id_, Answer(choices=[Choice(answer(prompt, ending))]))
+        for ending in ("right", "wrong")
+    ]
+    assert faults == [None, "wrong, and was right in the rehearsal"]
 
 
 def test_a_bad_server_is_named_and_dropped_and_a_dead_one_is_left_out(project, engine, night):

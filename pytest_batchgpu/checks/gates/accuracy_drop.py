@@ -9,16 +9,16 @@ from pytest_batchgpu.checks.every_step import judge_steps
 from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.pairs import change_in, has_pairs, pair_up, pairing
 from pytest_batchgpu.checks.stretches import in_stretches
-from pytest_batchgpu.checks.verdicts import failed, needs_gold, skipped, within
+from pytest_batchgpu.checks.verdicts import needs_gold, skipped, within
 from pytest_batchgpu.evidence.stage import StageEvidence, asked_stages
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
-from pytest_batchgpu.plan.conditions import ALWAYS, HAS_CONTROLS
+from pytest_batchgpu.plan.conditions import HAS_A_LARGER_BATCH, HAS_CONTROLS
 
 
 @gate(
     tests=has_pairs,
-    limits={"min_identical": ALWAYS, "max_accuracy_drop": HAS_CONTROLS},
+    limits={"min_identical": HAS_A_LARGER_BATCH, "max_accuracy_drop": HAS_CONTROLS},
     gathers=True,
     rank=50,
 )
@@ -33,8 +33,6 @@ def accuracy_drop(stage: StageEvidence) -> Verdict:
     verdict = judge_steps(stage, lambda step: _compare(stage, step))
     if any(each.ahead.has_a_larger_batch for each in asked_stages(stage.run)):
         return verdict
-    if stage.limits.min_identical is not None:
-        return failed("gates.min_identical needs a stage with a larger batch than an earlier one.")
     verdict.unproven.append("That the batch size changes no answer: no two sizes were compared.")
     return verdict
 

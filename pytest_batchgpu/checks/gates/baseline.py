@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
-from pytest_batchgpu.checks.drops import drop_in, measure_of
+from pytest_batchgpu.checks.drops import drop_in, share_name_of
 from pytest_batchgpu.checks.first_rules import good_by_first_rules, needs_the_first_rules
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.pairs import describe
@@ -52,7 +52,7 @@ def baseline(stage: StageEvidence) -> Verdict:
     now = next(each for each in new.stages if each.stage == stage.number)
     before = old.counterpart(now)
     if before is None:
-        if stage.limits.max_accuracy_drop is not None and not Judge.of(stage).can_wait:
+        if stage.limits.max_accuracy_drop is not None and not Judge.of(stage).decided_later:
             return failed(
                 "gates.max_accuracy_drop cannot be checked: the baseline lacks this stage."
             )
@@ -60,7 +60,7 @@ def baseline(stage: StageEvidence) -> Verdict:
             f"The baseline has no stage with these {now.records:,} records.",
             f"That stage {stage.number} holds against the baseline: it has no such stage.",
         )
-    return no_regression(old, new, now, Judge.of(stage), stage.gathered.outcomes, main.ids)
+    return no_regression(old, new, now, Judge.of(stage), stage.pooled_main.outcomes, main.ids)
 
 
 def no_regression(
@@ -89,10 +89,10 @@ def no_regression(
     lost = [each for each in outcomes if was_good.get(each.id) and not each.good]
     again = [o for o in outcomes if o.lap and o.record_id in was_good and not by_first_rules]
     flags += [(each.record_id, was_good[each.record_id], each.good) for each in again]
-    measure = measure_of(bool(new.has_gold))
+    share_name = share_name_of(bool(new.has_gold))
     found = drop_in(
         flags,
-        measure=measure,
+        share_name=share_name,
         when="since the baseline",
         examples=map(describe, lost[:5]),
         bounded=True,
@@ -103,7 +103,7 @@ def no_regression(
         accuracy.message += "\nBoth runs were scored by the older one's rules."
     elif old.fingerprint.scorer != new.fingerprint.scorer:
         accuracy.unproven.append(
-            f"That {measure.lower()} has not changed since the baseline: it had another scorer."
+            f"That {share_name.lower()} has not changed since the baseline: it had another scorer."
         )
     if reason := _why_costs_differ(old, new, before, now):
         message = f"Timing and memory were not compared with the baseline: {reason}."

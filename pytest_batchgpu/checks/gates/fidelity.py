@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis.harm import Harm
-from pytest_batchgpu.checks.compare import compare, compare_versions
+from pytest_batchgpu.checks.compare import compare, compare_versions, keep_their_labels
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.divergence import divergence, unavailable
 from pytest_batchgpu.checks.every_step import judge_steps
@@ -83,7 +83,7 @@ def _against_the_baseline(stage: StageEvidence, main: Step) -> Iterator[Part]:
         return answers.beside(controls)
 
     sides = [run.fingerprint, *([run.baseline.fingerprint] if run.baseline else [])]
-    steady = not run.has_gold and all(each.is_greedy for each in sides)
+    steady = keep_their_labels(sides, has_gold=run.has_gold)
     exact = is_judged_exactly(stage, main)
     yield from compare_versions(
         old, new, limits, labels_are_steady=steady, noise=noise, exact=exact

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
-from pytest_batchgpu.checks.drops import drop_between, measure_of
+from pytest_batchgpu.checks.drops import drop_between, share_name_of
 from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.gates.completeness import all_answered
 from pytest_batchgpu.checks.gates.latency import blame_a_slow_harness, checks_the_tail
@@ -159,8 +159,8 @@ def _cost_of_padding(stage: StageEvidence, padded: list[Outcome], where: str) ->
     before, after = (sum(pair[side].good for pair in pairs) for side in (0, 1))
     if after < before:
         change = (
-            f"{measure_of(stage.run.has_gold)} went from {before} to {after} of {len(pairs)} when"
-            f" prompts were padded, {where}. Healthy models do that too."
+            f"{share_name_of(stage.run.has_gold)} went from {before} to {after} of {len(pairs)}"
+            f" when prompts were padded, {where}. Healthy models do that too."
         )
         yield decide(True, change, unproven=[f"That the model copes with long prompts. {change}"])
 

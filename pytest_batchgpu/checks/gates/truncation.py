@@ -69,7 +69,7 @@ def _more_cut_off(pairs: list[Pair], when: str) -> Finding:
     ]
     newly = [p.after for p in pairs if _is_cut_off(p.after) and not _is_cut_off(p.before)]
     examples = map(describe, newly[:EXAMPLES])
-    found = drop_in(flags, measure=WHOLE_ANSWERS, when=when, examples=examples, wants="pairs")
+    found = drop_in(flags, share_name=WHOLE_ANSWERS, when=when, examples=examples, wants="pairs")
     return replace(found, is_quiet=True)
 
 

@@ -45,12 +45,18 @@ def is_text(pair: TextPair) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
+    """One way in which an answer can be worse than its control.
+
+    Against a baseline a pair's texts may be cut short, and between two probes it has no prompt.
+    """
+
     reads: Callable[[TextPair], bool] = is_text
     """Whether it applies to a record. The other two functions get only such records."""
     judge: Callable[[Sequence[TextPair], Terms], Iterable[Part]]
-    """Measures a set of answers beside their controls."""
+    """Measures a set of answers beside their controls. A stage skips it if no text changed."""
     flag_for: Callable[[Sequence[TextPair], Sequence[TextPair]], Flag]
     """Prepares to judge one answer at a time, as a night does.
 
-    It gets every control paired with itself, and then pairs from a healthy engine.
+    It gets every control paired with itself, and then pairs from a healthy engine. It is also
+    called without the second, and should then flag only what harmless noise never does.
     """

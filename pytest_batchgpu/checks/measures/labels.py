@@ -19,7 +19,7 @@ from pytest_batchgpu.files.nested import leaves
 from pytest_batchgpu.routes.sketch import sketch_in
 from pytest_batchgpu.routes.thoughts import visible_part
 from pytest_batchgpu.stats import fisher
-from pytest_batchgpu.text import abbreviate, one_line
+from pytest_batchgpu.text import abbreviate, one_line, without_a_fence
 
 NO_LABELS = "gates.min_agreement needs answers that are short labels, JSON objects or rankings."
 _HEALTHY = 0.06
@@ -200,7 +200,7 @@ def _values_in(text: str) -> dict[str, str]:
         return best | {_BEST_FEW: few} if len(sketch.ranking) >= 3 else best
     answer = visible_part(text).strip()
     try:
-        document = msgspec.json.decode(answer.strip("`").removeprefix("json"), type=dict)
+        document = msgspec.json.decode(without_a_fence(answer), type=dict)
         return dict(leaves(document))
     except (ValueError, RecursionError):
         return {_WHOLE: answer.strip(".\"'*").casefold()}
