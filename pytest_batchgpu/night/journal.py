@@ -33,7 +33,6 @@ from pytest_batchgpu.workload.keys import TAG, ResultId
 from pytest_batchgpu.workload.order import Positions
 
 _ERRORS_TO_COUNT = 1000
-_READ_AHEAD = 2**14
 _OURS = f'{{"id":"{TAG}_'.encode()
 
 
@@ -72,8 +71,6 @@ class Journal(Progress):
             raise
         self._size = os.fstat(self._file).st_size
         self._clock = max(self.saved_at)
-        self._last_read = 0, b""
-        """An offset, and the bytes from there. The next row to be read is usually among them."""
 
     def now(self) -> int:
         """Return the time for a row or a check. It never repeats, and never goes back."""
@@ -95,7 +92,6 @@ class Journal(Progress):
         with saving(self._name):  # Only the end goes, which needs no room on the disk.
             os.ftruncate(self._file, end)
         self._size = end
-        self._last_read = 0, b""
         for _, line in there:
             del wanted[line]
         for line in wanted:
@@ -117,14 +113,7 @@ class Journal(Progress):
         self.keep(position, row, answer, id_)
 
     def line_at(self, position: int) -> bytes:
-        offset = self.offsets[position]
-        length = self.lengths[position]
-        start, data = self._last_read
-        if not start <= offset <= start + len(data) - length:
-            start = offset
-            data = os.pread(self._file, max(length, _READ_AHEAD), offset)
-            self._last_read = start, data
-        return data[offset - start : offset - start + length]
+        return os.pread(self._file, self.lengths[position], self.offsets[position])
 
     def result_at(self, position: int) -> SavedResult:
         return decode_result(self.line_at(position))
@@ -229,5 +218,4 @@ class Journal(Progress):
         self.offsets = offsets
         self.lengths = lengths
         self._size = size
-        self._last_read = 0, b""
         sync_folder(self.path.parent)

@@ -1,7 +1,6 @@
 """The HTTP client. It stamps each read, never retries, and leaves all parsing for later."""
 
 import asyncio
-import functools
 import time
 from typing import NamedTuple
 
@@ -50,16 +49,11 @@ class Client:
         self.refused = False
         """Whether the latest connection found nothing listening."""
 
-    @functools.cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """Looking it up is a system call in Python 3.11."""
-        return asyncio.get_running_loop()
-
     async def fetch(
         self, path: str, body: bytes | None, *, keep_alive: bool, timeout_s: float, max_bytes: int
     ) -> Response:
         """Send a GET, or a POST of ``body``. It never raises: see the response's ``failure``."""
-        response = Response(self._loop, max_bytes, pauses_when_large=keep_alive)
+        response = Response(max_bytes, pauses_when_large=keep_alive)
         try:
             if not (keep_alive and self._reuse_a_connection(response)):
                 await self._connect(response, timeout_s, timed=not keep_alive)

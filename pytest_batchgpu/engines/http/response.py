@@ -18,9 +18,7 @@ class Response(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, max_bytes: int, *, pauses_when_large: bool
-    ) -> None:
+    def __init__(self, max_bytes: int, *, pauses_when_large: bool) -> None:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         """By their names in lower case."""
@@ -31,7 +29,7 @@ class Response(asyncio.Protocol):
         self.ended = 0.0
         self.keeps_alive = False
         """Whether it ended so that its connection can carry another request."""
-        self.done: asyncio.Future[None] = loop.create_future()
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._max_bytes = max_bytes
         self._pause_above = _LARGE_BYTES if pauses_when_large else max_bytes
