@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pytest_batchgpu.analysis.timeline import seconds_per_record
 from pytest_batchgpu.analysis.trend import Trend, find_trend, steepest_possible
 from pytest_batchgpu.evidence.steps import Outcome, Step
+from pytest_batchgpu.routes.sketch import Floats
 
-Floats = NDArray[np.float64]
 _PER_BIN = 15
 _MAX_BINS = _MAX_BLOCKS = 8
 _LEAST_STEADY = 20

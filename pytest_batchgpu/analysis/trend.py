@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from pytest_batchgpu.routes.sketch import Floats
+
 _BLOCKS = 12
 _FEWEST_BLOCKS = 4
 _SUSPICIOUS = 1.0

@@ -34,13 +34,14 @@ class AnswerRule:
     """The user named the field, so it counts even in a row of a known form."""
 
     def state(self, row: Row, replies: Replies) -> RowState:
-        added = self._added(row)
+        added = self.added(row)
         finish_reason = finish_reason_in(added.get("finish_reason") or added.get("stop_reason"))
         about_the_call = {name: added[name] for name in added if name not in (self.fields or ())}
         states = [state_after(finish_reason)]
         if (wrapped := self._in_envelope(row, replies)) is not None:
             states.append(wrapped)
-            if "output_tokens" in added:  # The other columns may be the model's own fields.
+            # In our own table only "error" is about the call. The rest may be the model's fields.
+            if "output_tokens" in added:
                 about_the_call = {"error": added.get("error")}
         if wrapped is None or self.named:
             states.append(self._answer(row, added, replies, finish_reason))
@@ -51,12 +52,13 @@ class AnswerRule:
 
         ``empty`` are the columns that the input had, with nothing in them.
         """
+        # Each pattern of filled and empty columns, with the first row that has it.
         patterns: dict[tuple[tuple[str, bool], ...], str] = {}
         for rows in files:
             for row in rows:
                 if self._in_envelope(row, Replies()) is not None:
                     break
-                if not reports_a_failure(added := self._added(row)):
+                if not reports_a_failure(added := self.added(row)):
                     pattern = tuple(
                         (name, state_of(added[name]) is not RowState.FAILED)
                         for name in candidates(added)
@@ -83,7 +85,8 @@ class AnswerRule:
             row = structs.replace(row, fields=fields)
         return state_in_envelope(row, replies)
 
-    def _added(self, row: Row) -> dict[str, object]:
+    def added(self, row: Row) -> dict[str, object]:
+        """Return the columns that the job added, by their names in lower case."""
         id_name = row.name_of(self.id_fields)
         named = {name.strip().lower(): v for name, v in row.fields.items() if name != id_name}
         return {name: value for name, value in named.items() if name not in self.given}
@@ -104,15 +107,15 @@ class AnswerRule:
         # Under an unusual name it may be only a field of that text, which no schema describes.
         is_whole = all(name.lower() in ANSWER_FIELDS for name in self.fields or ())
         texts = replies if is_whole else Replies()
-        states = (
-            texts.state_of_a_text(each, finish_reason)
-            if finish_reason and isinstance(each, str)
-            else state_of(each, replies)
-            for each in values
-        )
-        state = min(states, default=RowState.FAILED)
+        states = []
+        for each in values:
+            if finish_reason and isinstance(each, str):
+                states.append(texts.state_of_a_text(each, finish_reason))
+            else:
+                states.append(state_of(each, replies))
+        state = min(states, default=RowState.FAILED)  # One field with an answer is enough.
         if not (replies.was_read and len(values) == 1):
-            replies.saw(values)
+            replies.take_as_choices(values)
         return state
 
 

@@ -31,7 +31,10 @@ def state_in_envelope(row: Row, replies: Replies) -> RowState | None:
             return RowState.FAILED
         case ({"body": reply}, _, _) | (_, {"type": "succeeded", "message": reply}, _):
             return state_of(reply, replies)
-        case {"status_code": _} as response, _, _ if len(response) == 1:
+        case {"status_code": _} as response, _, _ if response.keys() <= {
+            "status_code",
+            "request_id",
+        }:
             return RowState.FAILED
         case _, {"type": "errored" | "expired" | "canceled"}, _:  # Anthropic's
             return RowState.FAILED
@@ -42,10 +45,12 @@ def state_in_envelope(row: Row, replies: Replies) -> RowState | None:
 
 def reports_a_failure(added: dict[str, object]) -> bool:
     """Whether the columns that a job added, by their names in lower case, say that it failed."""
-    status = as_word(added.get("status", added.get("status_code")))
     return (
         any(is_an_error(added.get(name)) for name in _ERROR_COLUMNS)
-        or status in _BAD_STATUSES
-        or (len(status) == 3 and status.isdecimal() and status >= "400")
+        or any(_is_bad(as_word(added.get(name))) for name in ("status", "status_code"))
         or as_word(added.get("success")) in ("false", "0")
     )
+
+
+def _is_bad(status: str) -> bool:
+    return status in _BAD_STATUSES or (len(status) == 3 and status.isdecimal() and status >= "400")

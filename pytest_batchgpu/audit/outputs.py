@@ -110,7 +110,7 @@ class OutputReader:
         id_name = row.name_of(self.id_fields)
         return {name: value for name, value in row.fields.items() if name != id_name}
 
-    def count(self, id_: str, state: RowState, replies: Replies) -> RowState:
+    def checked_state(self, id_: str, state: RowState, replies: Replies) -> RowState:
         """Hand a record's answer, if it has one, to ``look_at``. Return its state after that."""
         if state is RowState.CUT_OFF:  # A column beside the text may be what says so.
             replies.choices = replies.choices or [Choice()]
@@ -129,7 +129,7 @@ class OutputReader:
         return AnswerRule(()).state(added, replies)
 
     def _result(self, id_: str, state: RowState, row: Row, replies: Replies) -> OutputRow:
-        return OutputRow(id_, self.count(id_, state, replies), row, replies.models)
+        return OutputRow(id_, self.checked_state(id_, state, replies), row, replies.models)
 
     def _own_id(self, row: Row) -> str | None:
         # In Batch output "id" names the response, so it cannot stand in for custom_id.

@@ -31,14 +31,13 @@ from pytest_batchgpu.workload.scorers import reader_of
 def audit(
     source: Path,
     output: Path,
-    errors: Path | None = None,
-    id_field: str | None = None,
-    answer_field: str | None = None,
-    settings: Settings | None = None,
-    check: RowCheck | None = None,
+    errors: Path | None,
+    id_field: str | None,
+    answer_field: str | None,
+    settings: Settings,
+    check: RowCheck | None,
 ) -> Audit:
     """An answer that does not pass ``check`` has failed."""
-    settings = settings or Settings()
     census = Census(reader_of(settings.scorer, settings.scoring))
     shared = [each for each in (settings.prompt.system, settings.prompt.template) if each]
     changed: dict[str, None] = {}
@@ -54,7 +53,7 @@ def audit(
         census.look_at(id_, request, prompt, choices, model if isinstance(model, str) else None)
         return True
 
-    def with_a_look_at_its_input(result: OutputRow) -> OutputRow:
+    def note_if_stale(result: OutputRow) -> OutputRow:
         id_ = tally.own_spelling(result.id)
         is_ours = reader.is_our_table(result.row)
         if id_ in rows and is_stale(id_, rows.row(id_), result.row, is_our_table=is_ours):
@@ -73,7 +72,7 @@ def audit(
         reader.request_of = lambda id_: rows.request(tally.own_spelling(id_))
         reader.look_at = look_at
         reader.prefix = settings.output_prefix
-        _count(inputs, output, errors, answer_field, reader, tally, with_a_look_at_its_input)
+        _count(inputs, output, errors, answer_field, reader, tally, note_if_stale)
     return structs.replace(
         tally.audit(reader),
         changed=list(changed),

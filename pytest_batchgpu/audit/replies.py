@@ -11,6 +11,9 @@ from pytest_batchgpu.routes.exchange import Body, Reply, Request, objects_in
 from pytest_batchgpu.routes.reader import read, set_fault
 from pytest_batchgpu.routes.table import CHAT
 
+_NO_CALL = {"type", "thoughtSignature", "reasoningContent"}
+"""A part without text that has anything else in it is a call of a tool, or an image."""
+
 
 class RowState(enum.IntEnum):
     """How a record ended, from best to worst."""
@@ -49,7 +52,7 @@ class Replies:
         self.was_read = False
         """The reader found an answer, so ``choices`` is known."""
 
-    def saw(self, values: Sequence[object]) -> None:
+    def take_as_choices(self, values: Sequence[object]) -> None:
         """Take the texts in a row's own columns for what the model wrote.
 
         Several are fields of one answer, any of which may rightly be the same in every row.
@@ -67,6 +70,10 @@ class Replies:
                 return self._state(read(Request("", self.request), Reply(200, as_json(value))))
             case {"content": list(blocks), "stop_reason": reason}:  # Anthropic's message
                 return self._of_parts(blocks, reason)
+            case {"output": {"message": {"content": list(blocks)}}, "stopReason": reason}:
+                return self._of_parts(blocks, reason)  # Bedrock's Converse, and Nova's
+            case {"generation": text, "stop_reason": reason}:  # Llama's, on Bedrock
+                return self._of_parts([{"text": text}], reason)
             case {"candidates": candidates}:  # Gemini's
                 return worst(map(self._of_a_candidate, objects_in(candidates)))
             case {"promptFeedback": {"blockReason": _}}:
@@ -104,13 +111,11 @@ class Replies:
             if not (part.get("thought") or "thinking" in str(part.get("type")))
         ]
         reason = finish_reason if isinstance(finish_reason, str) else None
-        if any(not isinstance(part.get("text"), str) for part in said):
-            return (
-                RowState.FAILED
-                if endings.interruption(reason)
-                else RowState(endings.is_cut_off(reason))
-            )
-        return self._judged(self.request, Choice("".join(p["text"] for p in said), [], reason))
+        others = [part for part in said if not isinstance(part.get("text"), str)]
+        if any(part[key] for part in others for key in part.keys() - _NO_CALL):
+            return failed_if(endings.interruption(reason) or endings.is_cut_off(reason))
+        text = "".join(part["text"] for part in said if part not in others)
+        return self._judged(self.request, Choice(text, [], reason))
 
     def _judged(self, request: Body, choice: Choice) -> RowState:
         answer = Answer(choices=[choice])

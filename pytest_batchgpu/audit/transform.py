@@ -35,7 +35,7 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
         replies = Replies(reader.request_of(id_))
         state = state_of(output := fields.get("SageMakerOutput", value), replies)
         if not replies.was_read:
-            replies.saw([output])
+            replies.take_as_choices([output])
         return own, None if value is _TORN else state, replies.choices
 
     for value in _values(file):
@@ -51,7 +51,7 @@ def tally_in_order(file: Path, ids: list[str], reader: OutputReader, tally: Tall
             in_order = ids[position] if position < len(ids) else f"{file.name}:{position}"
             replies = Replies(reader.request_of(own or in_order))
             replies.choices = choices
-            tally.add(own or in_order, reader.count(own or in_order, state, replies))
+            tally.add(own or in_order, reader.checked_state(own or in_order, state, replies))
     return sum(state is None for _, state, _ in results)
 
 

@@ -33,7 +33,9 @@ def faults_of(trial: Trial, max_redone: int | None, *, first: bool = False) -> l
             )
     if trial.torn:
         faults.append(f"{units.count(trial.torn, 'torn line')} left in the output.")
-    if first and not trial.stops and not trial.failure:
+    if first and trial.schedule == "none" and not faults:
+        faults.append("It is right with no stop, but that tests no resuming. Unset job.schedule.")
+    elif first and not trial.stops and not trial.failure:
         faults.append(
             "No stop landed before the job ended, so nothing was tested. Check that it sends its"
             " requests to {url}, or that {output} grows as it works, and raise job.records."

@@ -27,7 +27,7 @@ class Calls:
         """By record. A call that could not be traced is under its own text."""
         self.untraced: set[str] = set()
         self._ids = dict(questions)
-        self._known = {question: [id_] for question, id_ in questions.items()}
+        self._known: dict[str, list[str]] = {}
         self._longest_first = sorted(questions, key=len, reverse=True)
 
     def records_in(self, body: Body) -> list[str]:

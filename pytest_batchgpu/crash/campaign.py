@@ -32,9 +32,7 @@ class Campaign:
         self._records = len(trials.job.records)
         self._replayed = trials.job.proxy is not None
         self._torn = self._job.torn_line or self._evidence.builtin_job
-        usual = SCHEDULES_OF_THE_BUILTIN_JOB if self._evidence.builtin_job else DEFAULT_SCHEDULES
-        # Without replay, every schedule costs GPU time.
-        self._count = usual * self._replayed if self._job.schedules is None else self._job.schedules
+        self._count = self._number_of_schedules()
         self._deadline = math.inf
         # The first stop is late, so that a job that checkpoints has done so. Without the proxy we
         # see progress only in the output, which lags, so the stop has to come earlier.
@@ -63,6 +61,13 @@ class Campaign:
         if not trials.has_failed and (failing := self._first_to_fail()):
             self._shrink(failing)
 
+    def _number_of_schedules(self) -> int:
+        if self._job.schedules is not None:
+            return self._job.schedules
+        if not self._replayed:  # Every schedule would cost GPU time.
+            return 0
+        return SCHEDULES_OF_THE_BUILTIN_JOB if self._evidence.builtin_job else DEFAULT_SCHEDULES
+
     def _has_time(self) -> bool:
         self._evidence.out_of_time = time.monotonic() > self._deadline
         return not self._evidence.out_of_time
@@ -70,12 +75,10 @@ class Campaign:
     def _fails_with_no_stop(self, *, follow: bool) -> bool:
         trials = self._trials
         fails = trials.fails((), follow=follow)
-        if (
-            follow
-            and trials.exact
-            and (trials.result(())[0].failure or not trials.result(())[1].gaps)
-        ):
-            trials.exact = False  # It may not bear tracing, or have a container do its work.
+        trial, run = trials.result(())
+        if follow and trials.exact and (trial.failure or not run.gaps):
+            # Tracing may have broken the job, or missed work in a container. Watch its files.
+            trials.exact = False
             trials.forget(())
             return trials.fails((), follow=True)
         return fails
@@ -84,24 +87,24 @@ class Campaign:
         """First those of a fresh start, and then those that only a resumed job makes."""
         trials = self._trials
         self._evidence.gaps = gaps = Gaps(exact=trials.exact)
-        fresh = kills_in(trials.result(())[1].gaps)
+        fresh = kills_in(trials.result(()).run.gaps)
         self._kill_at(fresh, (), gaps)
         resume = (self._late_kill._replace(n=max(1, self._late_kill.n - 1)),)
         if trials.has_failed or not self._has_time() or trials.fails(resume, follow=True):
             return
         known = {stop.between for stop in fresh}
-        new = [s for s in kills_in(trials.result(resume)[1].gaps) if s.between not in known]
+        new = [s for s in kills_in(trials.result(resume).run.gaps) if s.between not in known]
         self._kill_at([stop for stop in new if stop.between[0] != "start"], resume, gaps)
 
     def _kill_at(self, kills: list[Stop], before: Schedule, gaps: Gaps) -> None:
-        """It goes on after a failure, until a kill is safe again, to find how long it is unsafe."""
+        """Try each kill. After a failure, go on to the next safe one, where the danger ends."""
         gaps.found += len(kills)
         is_unsafe = False
         for kill in kills:
             for schedule in ((*before, kill), (*before, vaguer(kill))):
                 if not self._has_time():
                     return
-                if len(self._trials.result(schedule)[0].stops) == len(schedule):
+                if len(self._trials.result(schedule).trial.stops) == len(schedule):
                     gaps.hit += 1
                     was_unsafe = is_unsafe
                     is_unsafe = self._trials.fails(schedule)

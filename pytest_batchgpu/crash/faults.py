@@ -43,7 +43,7 @@ class Faults:
         self._held: list[tuple[int, asyncio.Event]] = []
 
     def arm(self, kind: Kind, victims: list[str]) -> None:
-        """The records that it strikes are added to ``victims``."""
+        """Make a fault strike the next calls, and add their records to ``victims``."""
         if kind in ("reorder", "probe"):
             self._groups_left = _REORDERED_GROUPS
         else:
@@ -90,7 +90,7 @@ class Faults:
             await asyncio.sleep(_QUIET_S)
         if transport := request.transport:
             if kind == "reset":
-                with contextlib.suppress(OSError):  # No lingering makes the close a reset.
+                with contextlib.suppress(OSError):  # A linger of 0 makes the close send a reset.
                     option = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
                     transport.get_extra_info("socket").setsockopt(*option)
             transport.abort()

@@ -19,7 +19,7 @@ _DISTINCTIVE_CHARS = 32
 _ENOUGH_TRACED = 0.9
 _MOST_PROBES = 6
 _SHARES = (1 / 3, 1 / 5, 1 / 4)
-"""Of the records that get the second answer. Each of them has to show a misfiling."""
+"""For each probe, the share of records with the second answer. All have to show a misfiling."""
 
 
 class Filing:
@@ -30,7 +30,7 @@ class Filing:
         """Those that a probe has shown to come from the answer."""
         self._reference: Saved = {}
 
-    def matched(self, saved: Saved) -> int:
+    def matched(self, saved: Saved, misfiled: Collection[str]) -> int:
         """Count the rows that are seen to hold their own answer, or a part of it."""
         said = self._said()
         by_text = {
@@ -40,7 +40,8 @@ class Filing:
                 text.strip() and text in said.get(id_, "") for text in map(plain, values.values())
             )
         }
-        return len(by_text | ({*saved} if self.columns else set()) - {*self.misfiled(saved)})
+        by_a_probe = saved.keys() - set(misfiled) if self.columns else set()
+        return len(by_text | by_a_probe)
 
     def is_traced_by_its_text(self, saved: Saved) -> bool:
         said = self._said()

@@ -18,7 +18,7 @@ from pytest_batchgpu.crash.output import users_reader
 from pytest_batchgpu.crash.schedule import SIGNALS, Schedule, parse_schedule
 from pytest_batchgpu.crash.timing import timing_of
 from pytest_batchgpu.errors import InputError
-from pytest_batchgpu.evidence.trials import Resume, Timing, Trial
+from pytest_batchgpu.evidence.trials import Resume, Timing
 from pytest_batchgpu.machine.child import Workspace, fill_command
 from pytest_batchgpu.machine.own_process import allow_connections
 from pytest_batchgpu.machine.sampler import Sampler
@@ -36,7 +36,7 @@ from pytest_batchgpu.workload.workload import Workload
 
 if TYPE_CHECKING:
     from pytest_batchgpu.crash.subject import JobUnderTest
-    from pytest_batchgpu.crash.trial import TrialOptions, TrialRun
+    from pytest_batchgpu.crash.trial import Finished, TrialOptions
 
 BUILTIN_JOB = [
     sys.executable, "-P", "-m", "pytest_batchgpu", "run", "--input={input}", "--output={output}",
@@ -135,16 +135,14 @@ class CrashHarness:
         lengths = {each.id: prompt_length(workload.request(each)) for each in records}
         return timing_of(trial, run.progress, lengths, batch_size)
 
-    def _run(
-        self, job: JobUnderTest, schedule: Schedule, options: TrialOptions
-    ) -> tuple[Trial, TrialRun]:
-        from pytest_batchgpu.crash.trial import TrialRun
+    def _run(self, job: JobUnderTest, schedule: Schedule, options: TrialOptions) -> Finished:
+        from pytest_batchgpu.crash.trial import Finished, TrialRun
 
         run = TrialRun(job, schedule, options)
         with self._sampler.phase("recovering"):
             trial = self._loop.call(run.run())
         trial.failure = trial.failure and Redactor(job.settings)(trial.failure)
-        return trial, run
+        return Finished(trial, run)
 
     @contextmanager
     def _set_up(

@@ -12,6 +12,7 @@ from pytest_batchgpu.audit.envelopes import reports_a_failure
 from pytest_batchgpu.audit.outputs import OutputRow
 from pytest_batchgpu.audit.replies import RowState
 from pytest_batchgpu.audit.tally import Audit, Tally
+from pytest_batchgpu.crash.operations import SCRATCH
 from pytest_batchgpu.crash.output import Contents
 from pytest_batchgpu.crash.schedule import Kind
 from pytest_batchgpu.files.row import Row
@@ -51,7 +52,7 @@ def inspect_output(
     for file, result in contents.rows:
         id_ = tally.own_spelling(result.id)
         row = structs.replace(result.row, fields=contents.reader.beside_id(result.row))
-        if call_log and _reports(result, row, call_log.struck.get(id_), id_ in call_log.delivered):
+        if call_log and _reports(result, contents.reader.rule.added(result.row), id_, call_log):
             reported.add(id_)
             continue
         if call_log and not result.failed and id_ in tally and id_ not in call_log.delivered:
@@ -69,19 +70,19 @@ def inspect_output(
     return Inspection(audit, saved, invented, sorted(reported - saved.keys()))
 
 
-def _reports(result: OutputRow, row: Row, fault: Kind | None, was_delivered: bool) -> bool:
-    """Whether the row says that a fault struck. For a refusal, no answer says enough."""
-    if fault == "400" and not was_delivered:
-        return result.failed or bool(_ABOUT_FAILURES.search(str([*row.fields.values()])))
-    named = {name.lower(): value for name, value in row.fields.items()}
-    return fault is not None and result.failed and reports_a_failure(named)
+def _reports(result: OutputRow, added: dict[str, object], id_: str, call_log: CallLog) -> bool:
+    """Whether the row reports the fault that struck it. After a 400, one without an answer does."""
+    fault = call_log.struck.get(id_)
+    if fault == "400" and id_ not in call_log.delivered:
+        return result.failed or bool(_ABOUT_FAILURES.search(str([*added.values()])))
+    return fault is not None and result.failed and reports_a_failure(added)
 
 
 def _is_on_a_list_of_failures(id_: str, folder: Path) -> bool:
     """Look in the job's files with names such as failed.txt, beside its output or in its state."""
     for file in folder.rglob("*"):
         name = file.relative_to(folder)
-        if name.parts[0] != "scratch" and _ABOUT_FAILURES.search(str(name)):
+        if name.parts[0] != SCRATCH and name.suffix != ".log" and _ABOUT_FAILURES.search(str(name)):
             with contextlib.suppress(OSError):
                 text = f"{file.stem}\n{file.read_text(errors='replace')}"
                 if re.search(rf"(?<!\w){re.escape(id_)}(?!\w)", text):

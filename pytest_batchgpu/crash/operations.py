@@ -11,6 +11,8 @@ from pytest_batchgpu.crash.schedule import Stop
 
 Gap = tuple[str, str]
 """Two operations that follow each other. The first of all follows "start"."""
+SCRATCH = "scratch"
+"""The job's folder for what a lost machine takes with it."""
 _VARIES = re.compile(r"\d|tmp\w{6}")
 _MOST_OWN_NAMES = 6
 _LATE = 0.9
@@ -32,7 +34,7 @@ class Follower:
         self._seen = 0
 
     def is_due_at(self, thread: int, operation: str, path: str) -> bool:
-        if PurePath(path).parts[:1] == ("scratch",):
+        if PurePath(path).parts[:1] == (SCRATCH,):
             return False
         name = f"{operation}:{path}"
         gap = (self._latest_of.get(thread, self._latest), name) if self.exact else (name, "write:*")
@@ -40,7 +42,9 @@ class Follower:
         self.log.append(gap)
         if self._stop is None:
             return False
-        self._seen += _fits(gap, self._stop.between if self.exact else (self._stop.between[0], "*"))
+        before, after = self._stop.between
+        if _fits(gap, (before, after if self.exact else "*")):
+            self._seen += 1
         return self._seen == self._stop.n
 
 
@@ -78,7 +82,9 @@ def _fits(gap: Gap, pattern: Gap) -> bool:
 def _pattern(path: str, *, vague: bool) -> str:
     """Keep only the suffix of a name that has a number or random letters in it."""
     *folders, name = PurePath(path).parts or [path]
-    suffix = suffix if (suffix := PurePath(name).suffix)[1:].isalpha() else ""
+    suffix = PurePath(name).suffix
+    if not suffix[1:].isalpha():
+        suffix = ""
     folders = ["*" if _VARIES.search(folder) else folder for folder in folders]
     name = f"*{suffix}" if vague or _VARIES.search(name) else name
     return re.sub(r"[,:\[\]\s]|\.(?=\.)", "?", "/".join([*folders, name]))

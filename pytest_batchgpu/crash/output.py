@@ -1,7 +1,8 @@
 """Reads a job's output, by the audit's readers or the user's, and tears it as a power cut would."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,8 +40,9 @@ def users_reader(job: Job) -> UsersReader | None:
 
 
 class JobOutput:
-    def __init__(self, path: Path, job: Job, id_field: str | None) -> None:
+    def __init__(self, path: Path, job: Job, id_field: str | None, given: Collection[str]) -> None:
         self.path = path
+        self._given = given
         self._fields = id_field, job.answer_field
         self._users_reader = users_reader(job)
 
@@ -55,6 +57,7 @@ class JobOutput:
 
     def read(self) -> Contents:
         reader = OutputReader(*self._fields)
+        reader.rule = replace(reader.rule, given=self._given)
         try:
             rows = list(self._rows(reader))
         except InputError as error:

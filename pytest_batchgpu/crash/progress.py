@@ -80,10 +80,14 @@ class TrialProgress:
             kept.discard(record)
             stop.kept = len(kept)
 
+    @property
+    def worked_s(self) -> float:
+        return self.moved_at - (self.first_move_at or self.moved_at)
+
     def make_stop_due(self) -> None:
         self._stop = None
         self.due = True
-        self.working_s = self.moved_at - (self.first_move_at or self.moved_at)
+        self.working_s = self.worked_s
         self.responses_allowed.clear()
 
     def charge_to(self, stop: StopEvidence) -> None:

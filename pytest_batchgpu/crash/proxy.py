@@ -32,7 +32,7 @@ class Proxy(Frontend):
         self.known: Mapping[str, Reply] = {}
         """Replies that the engine gave before, by record."""
         self._replies: dict[bytes, asyncio.Task[Reply]] = {}
-        self._callers = 0
+        self._generation = 0
         self.follow(TrialProgress(0), Faults(0), {})
 
     async def stop(self) -> None:
@@ -51,14 +51,14 @@ class Proxy(Frontend):
 
     def forget_callers(self) -> None:
         """Drop the responses that are still due to a job that has been killed."""
-        self._callers += 1
+        self._generation += 1
 
     async def _call(self, request: web.Request) -> web.StreamResponse:
         progress = self._progress
         faults = self._faults
-        callers = self._callers
+        generation = self._generation
         body = await read_body(request)
-        if self.down or callers != self._callers:
+        if self.down or generation != self._generation:
             return await respond(request, _UNAVAILABLE, body)
         content = {k: v for k, v in body.items() if k not in ("stream", "stream_options", "user")}
         key = msgspec.json.encode([request.path, content], order="sorted")
@@ -72,17 +72,18 @@ class Proxy(Frontend):
         await progress.until_responses_are_allowed()
         await faults.wait_for_its_turn(arrival)
         await progress.until_responses_are_allowed()
-        if self.down or callers != self._callers:
+        if self.down or generation != self._generation:
             return await respond(request, _UNAVAILABLE, body)
         if fault := faults.due_for(records[0]):
             faults.struck |= dict.fromkeys(records, fault)
             return await faults.strike(fault, request, reply, body)
-        for record in records if reply.status == 200 else ():
-            progress.end(record)
+        if reply.status == 200:
+            for record in records:
+                progress.end(record)
         return await respond(request, reply, body)
 
     async def _reply_to(self, key: bytes, record: str, path: str, body: Body) -> Reply:
-        if self._instead:  # The job may go on to ask what it never did. That costs no GPU time.
+        if self._instead:  # A probe never reaches the engine, even with a prompt that is new.
             return self._instead.get(record) or next(iter(self._instead.values()))
         if key not in self._replies:
             self._replies[key] = asyncio.create_task(self._ask(key, record, path, body))

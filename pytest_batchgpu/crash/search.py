@@ -33,9 +33,8 @@ def draw_schedules(
             drawn[schedule] = None
         return False
 
-    if count > 0:
-        schedules = st.lists(stops, min_size=1, max_size=MAX_STOPS).map(tuple)
-        _find(schedules, collect, 3 * count, seed)
+    schedules = st.lists(stops, min_size=1, max_size=MAX_STOPS).map(tuple)
+    _find(schedules, collect, 3 * count, seed)
     return list(drawn)
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_batchgpu.crash import file_tracing
-from pytest_batchgpu.crash.operations import Follower
+from pytest_batchgpu.crash.operations import SCRATCH, Follower
 from pytest_batchgpu.crash.proxy import Proxy
+from pytest_batchgpu.files.row import is_blank
 from pytest_batchgpu.machine.child import Child, SpawnOptions, fill_command
 from pytest_batchgpu.settings.schema import Command, Settings
 from pytest_batchgpu.workload.record import Record
@@ -39,13 +40,22 @@ class JobUnderTest:
     def id_field(self) -> str | None:
         return self.settings.job.id_field or (self.settings.data.id_field if self.rows else None)
 
+    @property
+    def given_columns(self) -> set[str]:
+        """The columns of ``{rows}``, in lower case. A copy of one in the output is no answer."""
+        if not self.rows:
+            return set()
+        first = self.records[0]
+        filled = (name for name, value in first.fields.items() if not is_blank(value))
+        return {name.strip().lower() for name in filled if name != first.roles.answer}
+
     def command_in(self, folder: Path) -> list[str]:
         values = {
             "input": self.input,
             "rows": self.rows,
             "output": folder / OUTPUT,
             "state": folder / "state",
-            "scratch": folder / "scratch",
+            "scratch": folder / SCRATCH,
             "url": self.proxy.url if self.proxy else "",
             "model": self.model,
             "batch_size": self.batch_size,
@@ -59,7 +69,7 @@ class Start:
     def __init__(
         self, job: JobUnderTest, folder: Path, follower: Follower | None, on_due: Callable[[], None]
     ) -> None:
-        for name in ("state", "scratch"):
+        for name in ("state", SCRATCH):
             (folder / name).mkdir(exist_ok=True)
         command = job.command_in(folder)
         self.follower = follower

@@ -9,11 +9,12 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_batchgpu import units
 from pytest_batchgpu.crash.faults import Faults
 from pytest_batchgpu.crash.inspection import CallLog, inspect_output
-from pytest_batchgpu.crash.operations import Follower, Gap
+from pytest_batchgpu.crash.operations import SCRATCH, Follower, Gap
 from pytest_batchgpu.crash.output import JobOutput, Unreadable
 from pytest_batchgpu.crash.progress import OutputWatch, TrialProgress
 from pytest_batchgpu.crash.schedule import SIGNALS, Schedule, Stop, format_schedule
@@ -42,6 +43,11 @@ class TrialOptions:
     """Replies to give in place of the engine's, by record."""
 
 
+class Finished(NamedTuple):
+    trial: Trial
+    run: "TrialRun"
+
+
 class TrialRun:
     """One trial.
 
@@ -60,7 +66,9 @@ class TrialRun:
         self._schedule = schedule
         self._options = options
         self._folder = Path(tempfile.mkdtemp(dir=job.input.parent))
-        self._output = JobOutput(self._folder / OUTPUT, job.settings.job, job.id_field)
+        self._output = JobOutput(
+            self._folder / OUTPUT, job.settings.job, job.id_field, job.given_columns
+        )
         self._watch = None if job.proxy else OutputWatch(self._output, self.progress)
         self._faults = Faults(job.settings.job.hang)
         self._stops: list[StopEvidence] = []
@@ -93,7 +101,8 @@ class TrialRun:
                 continue
             if not child.status:
                 return None
-            self._exits_at_a_refusal += bool(self._faults.refusals)
+            if self._faults.refusals:
+                self._exits_at_a_refusal += 1
             if self._exits_at_a_refusal > 1:
                 # The job exited twice on a record that always gets HTTP 400. That is correct.
                 return None
@@ -131,8 +140,7 @@ class TrialRun:
                 last.recovery_s = max(0.0, progress.first_move_at - self._began - since)
             if proxy and proxy.engine_error:
                 raise proxy.engine_error
-            worked_s = progress.moved_at - (progress.first_move_at or progress.moved_at)
-            if ended or progress.due or worked_s > self._options.budget_s:
+            if ended or progress.due or progress.worked_s > self._options.budget_s:
                 return None
             if stall := self._stall():
                 return stall + child.log_tail(6)
@@ -206,7 +214,7 @@ class TrialRun:
             self.progress.charge_to(last)
             last.recovery_s = None
             last.had_saved |= bool(last.between and self._once_saved)
-        shutil.rmtree(self._folder / "scratch", ignore_errors=True)
+        shutil.rmtree(self._folder / SCRATCH, ignore_errors=True)
         self._was_in_an_outage = False
         self._faults.start_afresh()
         if torn:

@@ -7,14 +7,14 @@ from pytest_batchgpu.crash import file_tracing
 from pytest_batchgpu.crash.filing import Filing, Saved
 from pytest_batchgpu.crash.schedule import PROBE, Schedule
 from pytest_batchgpu.crash.subject import JobUnderTest
-from pytest_batchgpu.crash.trial import TrialOptions, TrialRun
+from pytest_batchgpu.crash.trial import Finished, TrialOptions, TrialRun
 from pytest_batchgpu.crash.values import values_in
 from pytest_batchgpu.evidence.trials import Ids, Resume, Trial
 from pytest_batchgpu.routes.exchange import Reply
 from pytest_batchgpu.routes.requests import prompt_parts
 from pytest_batchgpu.workload.workload import Workload
 
-RunTrial = Callable[[JobUnderTest, Schedule, TrialOptions], tuple[Trial, TrialRun]]
+RunTrial = Callable[[JobUnderTest, Schedule, TrialOptions], Finished]
 
 
 class TrialCache:
@@ -35,7 +35,7 @@ class TrialCache:
         """Whether the job's file operations are traced, if the machine allows that."""
         self._run = run
         self._on_trial = on_trial
-        self._runs: dict[Schedule, tuple[Trial, TrialRun]] = {}
+        self._runs: dict[Schedule, Finished] = {}
         prompts = {r.id: "\n".join(prompt_parts(workload.request(r))) for r in job.records}
         self._filing = Filing(job.proxy.calls, prompts) if job.proxy else None
 
@@ -44,28 +44,29 @@ class TrialCache:
 
     @property
     def live(self) -> TrialRun:
-        return next(iter(self._runs.values()))[1]
+        return next(iter(self._runs.values())).run
 
     @property
     def has_failed(self) -> bool:
         return any(map(self.fails, self._runs))
 
-    def result(self, schedule: Schedule, *, follow: bool = False) -> tuple[Trial, TrialRun]:
+    def result(self, schedule: Schedule, *, follow: bool = False) -> Finished:
         """Run a schedule, unless it has run. So a search sees no flakiness."""
         if schedule not in self._runs:
             self._on_trial(len(self._runs))
             follows = follow or any(stop.moment == "between" for stop in schedule)
-            self.exact = self.exact and (not follows or file_tracing.can_trace())
-            options = TrialOptions(
-                not (self._runs and self.job.proxy), self.exact if follows else None
-            )
-            self._runs[schedule] = trial, run = self._run(self.job, schedule, options)
+            if follows and self.exact:
+                self.exact = file_tracing.can_trace()
+            is_live = not self._runs or self.job.proxy is None
+            options = TrialOptions(live=is_live, exact=self.exact if follows else None)
+            self._runs[schedule] = self._run(self.job, schedule, options)
+            trial, run = self._runs[schedule]
             self.evidence.trials.append(trial)
             self._trace_answers(trial, run)
         return self._runs[schedule]
 
     def forget(self, schedule: Schedule) -> None:
-        self.evidence.trials.remove(self._runs.pop(schedule)[0])
+        self.evidence.trials.remove(self._runs.pop(schedule).trial)
 
     def fails(self, schedule: Schedule, *, follow: bool = False) -> bool:
         trial, _ = self.result(schedule, follow=follow)
@@ -79,27 +80,30 @@ class TrialCache:
         self.evidence.traced = filing.is_traced_by_its_text(_values(self.live))
         if self.evidence.traced or self.fails(()):
             return
-        probes: list[tuple[Trial, TrialRun]] = []
+        probes: list[Finished] = []
 
         def replay(instead: Mapping[str, Reply]) -> Saved | None:
             if not has_time():
                 return None
             probes.append(self._run(self.job, PROBE, TrialOptions(live=False, instead=instead)))
-            return _values(probes[-1][1])
+            return _values(probes[-1].run)
 
-        misfiled = filing.probe(_values(self.result(())[1]), replay, self.job.settings.seed)
+        misfiled = filing.probe(_values(self.result(()).run), replay, self.job.settings.seed)
         self.evidence.traced = bool(filing.columns or misfiled)
         for trial, run in self._runs.values():
             self._trace_answers(trial, run)
         if misfiled:
-            self._runs[PROBE] = trial, _ = probes[-1]
+            self._runs[PROBE] = probes[-1]
+            trial = probes[-1].trial
             trial.misfiled = Ids.of(misfiled)
             self.evidence.trials.append(trial)
 
     def _trace_answers(self, trial: Trial, run: TrialRun) -> None:
         if self._filing:
-            trial.misfiled = Ids.of(self._filing.misfiled(saved := _values(run)))
-            trial.answers_matched = self._filing.matched(saved)
+            saved = _values(run)
+            misfiled = self._filing.misfiled(saved)
+            trial.misfiled = Ids.of(misfiled)
+            trial.answers_matched = self._filing.matched(saved, misfiled)
         if self.evidence.traced is None:  # A probe may yet decide otherwise.
             self.evidence.traced = trial.answers_matched > 0
 

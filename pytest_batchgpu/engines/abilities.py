@@ -4,7 +4,7 @@ from pytest_batchgpu.engines.table import engine_kind
 from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.routes.decoding import is_all_text
 from pytest_batchgpu.routes.exchange import Body
-from pytest_batchgpu.routes.table import CHAT, route_at, without_url
+from pytest_batchgpu.routes.table import CHAT, streams_at, without_url
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.text import one_line
 
@@ -28,8 +28,7 @@ class Abilities:
 
     def _objection(self, path: str, body: Body) -> str | None:
         kind = self._kind
-        route = route_at(path)
-        is_text = route is not None and route.streams
+        is_text = streams_at(path)
         if not (is_text or kind.all_routes):
             return f"the engine does not serve {path}"
         if kind.text_only and not is_all_text(body):

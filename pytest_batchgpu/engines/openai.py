@@ -34,7 +34,7 @@ from pytest_batchgpu.routes.exchange import (
     objects_in,
 )
 from pytest_batchgpu.routes.requests import token_limit
-from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, route_at
+from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, streams_at
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.secrets import HOW_TO_GIVE_A_KEY
 from pytest_batchgpu.text import abbreviate
@@ -77,7 +77,8 @@ class OpenAIEngine(Engine):
 
     @property
     def progress(self) -> int:
-        self._progress += self._client.streams.got_a_token()
+        if self._client.streams.got_a_token():
+            self._progress += 1
         return self._progress
 
     async def start(self) -> EngineInfo:
@@ -145,7 +146,8 @@ class OpenAIEngine(Engine):
         fetching = self._fetch(request, tag)
         started = time.monotonic()
         response = await fetching
-        self._progress += bool(response.status)
+        if response.status:
+            self._progress += 1
         if _is_a_stream(request, response):
             # Streams often end in a burst. Decoding one at a time lets reads be stamped between.
             async with self._decoding:
@@ -169,7 +171,7 @@ class OpenAIEngine(Engine):
         body = self._dialect.spell(request.path, addressed)
         for name in _STREAMING:
             body.pop(name, None)
-        if request.timed and (route := route_at(request.path)) and route.streams:
+        if request.timed and streams_at(request.path):
             body |= _STREAMING
         data = msgspec.json.encode(body)
         return self._client.fetch(
@@ -223,7 +225,9 @@ class OpenAIEngine(Engine):
 
     def _model_for(self, body: Body) -> str:
         """A request keeps its own model only if the server lists that."""
-        return str((body if body.get("model") in self._models else self._fields)["model"])
+        if body.get("model") in self._models:
+            return str(body["model"])
+        return str(self._fields["model"])
 
     def _choose(self, models: dict[str, Body]) -> str:
         wanted = self._settings.model or self._endpoint.deployment
@@ -252,9 +256,8 @@ def _is_a_stream(request: Request, response: Response) -> bool:
     if response.status != 200 or not response.pieces:
         return False
     if request.timed:
-        route = route_at(request.path)
         first = next(filter(None, map(bytes.lstrip, response.pieces)), b"")
-        return route is not None and route.streams and not first.startswith(b"{")
+        return streams_at(request.path) and not first.startswith(b"{")
     says_so = response.headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
     return says_so and not response.failure
 

@@ -22,7 +22,7 @@ from pytest_batchgpu.errors import BatchGpuError, EngineError, locate
 from pytest_batchgpu.evidence.samples import Gauges
 from pytest_batchgpu.routes.answer import Tokens
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, failure_reply
-from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, for_route, route_at
+from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, for_route, route_at, streams_at
 from pytest_batchgpu.settings.secrets import Redactor
 
 
@@ -63,7 +63,7 @@ class OutsideEngine(Engine):
 
     async def _send(self, request: Request) -> Reply:
         route = route_at(request.path)
-        is_text = route is not None and route.streams
+        is_text = streams_at(request.path)
         if isinstance(self._engine, ServerEngine) and not (is_text and _completes(self._engine)):
             reply: Reply = await self._call("send", Reply, request)
             return reply

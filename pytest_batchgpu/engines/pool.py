@@ -81,7 +81,7 @@ class Pool(Engine):
 
         async def start(member: _Member) -> None:
             try:
-                with self._naming(member, "did not start"):
+                with self._lost_on_error(member, "did not start"):
                     info = infos[member.replica.number] = await member.engine.start()
             except EngineError:
                 if self.needs_every_member or len(self.losses) == len(self._members):
@@ -149,13 +149,18 @@ class Pool(Engine):
         member = self._members[(tokens.replica or 1) - 1]
         if member.lost and not self.needs_every_member:
             return None
-        with self._naming(member, "was lost"):
-            return await member.engine.score(tokens)
+        try:
+            with self._lost_on_error(member, "was lost"):
+                return await member.engine.score(tokens)
+        except EngineError:
+            if self.needs_every_member:
+                raise
+            return None
 
     async def reset_cache(self) -> bool:
         done = []
         for member in self._members:
-            with self._naming(member, "was lost"):
+            with self._lost_on_error(member, "was lost"):
                 done.append(await member.engine.reset_cache())
         return all(done)
 
@@ -163,7 +168,7 @@ class Pool(Engine):
         if self.losses:  # Even if it has come back: its share went to the others meanwhile.
             raise EngineError(self.losses[0])
         for member in self._members:
-            with self._naming(member, "was lost"):
+            with self._lost_on_error(member, "was lost"):
                 await member.engine.check()
 
     def log_tail(self) -> str:
@@ -176,7 +181,7 @@ class Pool(Engine):
         member.in_flight += 1
         member.sent += 1
         try:
-            with self._naming(member, "was lost"):
+            with self._lost_on_error(member, "was lost"):
                 reply = await member.engine.send(request)
         finally:
             member.in_flight -= 1
@@ -184,7 +189,7 @@ class Pool(Engine):
         return reply
 
     @contextlib.contextmanager
-    def _naming(self, member: _Member, what: str) -> Iterator[None]:
+    def _lost_on_error(self, member: _Member, what: str) -> Iterator[None]:
         try:
             yield
         except EngineError as error:

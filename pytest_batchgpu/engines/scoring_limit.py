@@ -24,7 +24,9 @@ def scoring_limit(version: str | None, cache: Mapping[str, str]) -> int | None:
 def may_score(answer: Tokens, info: EngineInfo) -> bool:
     """Whether its prompt leaves room for a fair part of it, within the engine's limit."""
     limit = info.scoring_limit
-    return limit is None or len(answer.prompt) + min(len(answer.output), limit // 6) <= limit > 0
+    if limit is None:
+        return True
+    return limit > 0 and len(answer.prompt) + min(len(answer.output), limit // 6) <= limit
 
 
 def fitted(answer: Tokens, info: EngineInfo) -> Tokens:

@@ -63,9 +63,9 @@ def serve(setup: EngineSetup) -> ServerEngine:
     command = [*serve, *_flags(settings), "--host", "127.0.0.1", "--port"]
 
     # The key travels in the environment: every user of a machine can read a command line.
-    if key := settings.engine_args.get("api_key", api_key(settings)):
+    if key := named_arguments(settings).get("api_key", api_key(settings)):
         spawn = replace(spawn, env={**spawn.env, "VLLM_API_KEY": str(key)})
-    served = settings.engine_args.get("served_model_name", settings.model)
+    served = named_arguments(settings).get("served_model_name", settings.model)
     settings = structs.replace(settings, model=served[0] if isinstance(served, list) else served)
     setup = replace(setup, settings=settings, spawn=spawn)
     return _Server(setup, lambda port: [*command, str(port)], key=key)

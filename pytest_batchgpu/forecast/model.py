@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_batchgpu.analysis import timeline
-from pytest_batchgpu.analysis.pace import Floats, measure_pace
+from pytest_batchgpu.analysis.pace import measure_pace
 from pytest_batchgpu.errors import NoEvidence
 from pytest_batchgpu.evidence.bounds import BAD_RECORDS
 from pytest_batchgpu.evidence.forecast import Cost, Forecast
@@ -17,6 +17,7 @@ from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.forecast.job_pace import job_slowdown
 from pytest_batchgpu.forecast.simulation import JobModel, Verifying, simulate
+from pytest_batchgpu.routes.sketch import Floats
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.window import Night
 from pytest_batchgpu.stats import percentile
@@ -96,7 +97,10 @@ def _replica_slowdown(stage: StageEvidence, replicas: int) -> float:
 
 
 def _records_since(stage: StageEvidence, step: Step) -> float:
-    """Count from the step's middle. A running server goes on from where the run left it."""
+    """Return the records that the engine serves between the step's middle and the night's start.
+
+    That is negative for an engine that starts afresh.
+    """
     half = len(step.outcomes) / 2
     if stage.run.start_s is not None:
         return -half

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pytest_batchgpu.analysis.pace import BETWEEN_RUNS, Floats, MeasuredPace
+from pytest_batchgpu.analysis.pace import BETWEEN_RUNS, MeasuredPace
 from pytest_batchgpu.analysis.sample import ROWS_A_CANARY, healthy_sample
+from pytest_batchgpu.routes.sketch import Floats
 
 NIGHTS = 4000
 _MAX_INTERRUPTIONS = 3000
@@ -59,7 +60,7 @@ class JobModel:
     output_s: float = 0.0
     """For writing the output, once the last record is done."""
     handling_s: float = 0.0
-    """The same for each record, and for checking it before the start."""
+    """For each record: checking it before the start, and writing its row."""
     job_error: float = 0.0
     """The relative standard error of ``job_slowdown``."""
     records_since_the_pace: float = 0.0
@@ -73,22 +74,31 @@ class JobModel:
     @property
     def trend_slowdown(self) -> float:
         """How many times slower than measured the night's middle record is."""
-        return max(1.0, 1 + self.pace.trend.per_record * self._reach) if self.pace.trend else 1.0
+        return (
+            max(1.0, 1 + self.pace.trend.per_record * self._to_mid_night)
+            if self.pace.trend
+            else 1.0
+        )
 
     @property
     def hidden_slowdown(self) -> float:
-        """The same at worst, for a trend that was too slight to be found."""
-        is_hidden = self.pace.steady and not self.pace.trend and self._reach > 0
-        return 1 + self.pace.steepest_trend * self._reach if is_hidden else 1.0
+        """The largest slowdown that a trend too slight to detect could cause."""
+        is_hidden = self.pace.steady and not self.pace.trend and self._to_mid_night > 0
+        return 1 + self.pace.steepest_trend * self._to_mid_night if is_hidden else 1.0
 
     @property
     def other_errors(self) -> float:
-        """The relative standard error of what a longer soak would not settle, and of the trend."""
-        trend = self.pace.trend.error * self._reach / self.trend_slowdown if self.pace.trend else 0
+        """The relative error from run-to-run variation, the job's pace and the trend, together."""
+        trend = (
+            self.pace.trend.error * self._to_mid_night / self.trend_slowdown
+            if self.pace.trend
+            else 0
+        )
         return math.hypot(min(BETWEEN_RUNS, self.pace.scatter.std()), self.job_error, trend)
 
     @property
-    def _reach(self) -> float:
+    def _to_mid_night(self) -> float:
+        """The records between the middle of the measured step and that of the night."""
         return self.records_since_the_pace + self.records / 2
 
 
@@ -104,8 +114,8 @@ class Nights:
     """Where the time went, on average."""
 
 
-def simulate(job: JobModel, seed: int = 0) -> Nights:
-    rng = np.random.default_rng(seed)
+def simulate(job: JobModel) -> Nights:
+    rng = np.random.default_rng(0)
     pace = job.pace
     mean_s = float(pace.at(job.lengths).mean()) * job.slowdown
     lanes = min(job.batch_size, job.records)
@@ -121,7 +131,7 @@ def simulate(job: JobModel, seed: int = 0) -> Nights:
     if job.verifying:
         verifying_s = job.verifying.seconds(job.records, records_s / job.records)
     work_s = records_s + retries_s + verifying_s
-    drain_s = rng.choice(_drains(job, lanes, np.random.default_rng(seed)), NIGHTS) * speed
+    drain_s = rng.choice(_drains(job, lanes, np.random.default_rng(0)), NIGHTS) * speed
     drain_s *= _shortening_of_the_drain(job, lanes, rng)
     files_s = job.output_s + job.handling_s * job.records
     overrun_s = (job.measured_start_s + files_s) * np.expm1(rng.normal(0, _BETWEEN_STARTS, NIGHTS))
@@ -129,10 +139,13 @@ def simulate(job: JobModel, seed: int = 0) -> Nights:
 
     # A stop loses the time spent on records in flight. Its mean is E[T^2] / 2E[T], for latency T.
     lost_s = mean_s * (float(np.mean(pace.scatter**2)) / 2 + job.redone_records / lanes)
-    begins = max(job.ready_s + job.load_s, job.input_at_s)
+    # A job reads its input before it starts an engine of its own.
+    begins = max(job.ready_s + job.load_s, job.input_at_s + job.measured_start_s)
     finish, by_deadline, stops = _with_interruptions(job, needed, begins, lost_s, rng)
 
-    done = np.minimum(1, by_deadline / work_s)
+    usable_s = np.maximum(0, by_deadline - job.output_s - overrun_s)
+    all_records_s = work_s + job.handling_s * job.records
+    done = np.minimum(1, usable_s / all_records_s)
     left = np.ceil(job.records * (1 - _share_of_records(job, done)))
     # Late by less than the drain: what is left is a part of the last batch.
     draining = np.ceil(lanes * np.clip((needed - by_deadline) / mean_s, 0, 1))
@@ -142,9 +155,7 @@ def simulate(job: JobModel, seed: int = 0) -> Nights:
     return Nights(
         finish_s=finish,
         remainder=np.minimum(job.records, remainder),
-        capacity=np.maximum(0, by_deadline - drain_s - job.output_s - overrun_s)
-        * job.records
-        / (work_s + files_s - job.output_s),
+        capacity=np.maximum(0, usable_s - drain_s) * job.records / all_records_s,
         spent_s={
             "preparation": job.ready_s,
             "model load": job.load_s,

@@ -106,10 +106,8 @@ class Sampler:
             host = self._host.read(roots, thorough=thorough)
             nodes = [reading for engine in engines for reading in engine.remote]
             if nodes:
-                ram, temp = (
-                    _total(values)
-                    for values in zip(*((n.ram_bytes, n.temp_bytes) for n in nodes), strict=True)
-                )
+                ram = _total([node.ram_bytes for node in nodes])
+                temp = _total([node.temp_bytes for node in nodes])
                 host = HostReading(ram, None, temp)
             gauges = next((engine.gauges for engine in engines if engine.gauges), None)
             gpus = self.selection.read()

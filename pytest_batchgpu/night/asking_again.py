@@ -73,7 +73,7 @@ class AskingAgain:
 
     def _learn(self) -> None:
         journal = self._journal
-        done = np.flatnonzero(np.frombuffer(journal.states, np.uint8) == DONE)
+        done = journal.positions_in(DONE)
         keys = np.frombuffer(journal.batch.keys, np.uint64)[done]
         chosen = done[np.argsort(keys)[-ROWS_TO_LEARN_FROM:]]
         pairs = [self._pair_at(journal.batch[position]) for position in chosen.tolist()]

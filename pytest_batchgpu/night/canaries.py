@@ -1,7 +1,7 @@
 """*Canaries* are rehearsed records that are sent again. They show a fault that repeats itself."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from pytest_batchgpu.checks.yardstick import Extractor, Yardstick, healthy_rate
 from pytest_batchgpu.errors import InputError
@@ -9,7 +9,6 @@ from pytest_batchgpu.evidence.answers import TextPair
 from pytest_batchgpu.evidence.requests import read_requests
 from pytest_batchgpu.night.rehearsal import Rehearsal
 from pytest_batchgpu.routes.answer import Answer
-from pytest_batchgpu.routes.exchange import Request
 from pytest_batchgpu.routes.table import request_for
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.stats import wilson
@@ -31,9 +30,9 @@ class Canaries:
         main = rehearsal.stage.main
         answered = {outcome.id: outcome for outcome in main.answered}
         saved = [each for each in read_requests(rehearsal.folder) if each.id in answered]
-        self.requests: Sequence[tuple[str, Request]] = [
-            (each.id, request_for(each.body)) for each in saved if len(saved) >= _FEWEST
-        ]
+        if len(saved) < _FEWEST:
+            saved = []
+        self.requests = [(each.id, request_for(each.body)) for each in saved]
         controls = rehearsal.answers([answered[id_] for id_, _ in self.requests])
         self._controls = {pair.id: pair for pair in controls}
         self._yardstick = Yardstick(controls, rehearsal.steady_pairs, readings)

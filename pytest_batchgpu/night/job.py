@@ -15,7 +15,7 @@ from pytest_batchgpu.night.journal import Journal
 from pytest_batchgpu.night.ledger import Ledger
 from pytest_batchgpu.night.options import JobOptions, parse_until
 from pytest_batchgpu.night.progress import DONE
-from pytest_batchgpu.night.proof import take_the_bound
+from pytest_batchgpu.night.proof import set_the_bound
 from pytest_batchgpu.night.redo import Redo
 from pytest_batchgpu.night.shift import Shift
 from pytest_batchgpu.night.spec import JobSpec
@@ -80,7 +80,8 @@ class _Job:
             if self._is_delivered:
                 redo.end()
         except BatchGpuError as error:
-            if type(error) is InputError:  # Its advice may be to redo the rows of this very redo.
+            # Forget this --redo: the error may advise the same one, which has to start afresh.
+            if type(error) is InputError:
                 redo.end()
             self._status.state = "stopped"
             self._status.reason = self._redact(str(error))
@@ -116,6 +117,7 @@ class _Job:
         say(*redo.notes())
         if changes.changed or changes.gone or any(journal.states[p] == DONE for p in redo.rows):
             self._delivery.keep_the_previous()
+        # Before 0.3, this file marked rows as suspect.
         log = self._spec.layout.beside("canaries")
         doubted: set[int] = set()
         if afters := doubted_after(log):
@@ -146,7 +148,7 @@ class _Job:
         self._status.take(self._delivery.deliver(), spec.settings.limits)
         self._status.commonest_error = self._journal.commonest_error()
         if verified_by:
-            take_the_bound(self._status, verified_by)
-            verified_by.settle()
+            set_the_bound(self._status, verified_by)
+            verified_by.drop_canaries_and_tokens()
         self._is_delivered = True
         self.console.say(f"The output is in {self._options.output}.")

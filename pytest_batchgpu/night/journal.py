@@ -119,7 +119,7 @@ class Journal(Progress):
         return decode_result(self.line_at(position))
 
     def commonest_error(self) -> str | None:
-        failed = np.flatnonzero(np.frombuffer(self.states, np.uint8) == FAILED)[:_ERRORS_TO_COUNT]
+        failed = self.positions_in(FAILED)[:_ERRORS_TO_COUNT]
         errors = Counter(self.result_at(each).error["message"] for each in failed.tolist())
         return one_line(max(errors, key=errors.__getitem__), 300) if errors else None
 

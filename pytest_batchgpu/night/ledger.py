@@ -10,7 +10,7 @@ import math
 import sqlite3
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -49,6 +49,17 @@ class Check(Struct, omit_defaults=True):
     """The share of bad rows that such a check notices. It is 0 if the check could not be made."""
     unseen: str | None = None
     """What this one cannot see, beyond what its method cannot."""
+    tokens_disagree: bool = False
+    """The row's tokens seemed to be another's, so only its text was checked."""
+
+
+class _Case(NamedTuple):
+    """One way to bound the bad rows."""
+
+    presumed: int
+    """Rows that were not caught, and count as bad all the same."""
+    seen: float
+    """The share of the other bad rows that the checks notice."""
 
 
 class Ledger:
@@ -106,7 +117,7 @@ class Ledger:
     def forget_the_withdrawn(self) -> None:
         self.current = {p: check for p, check in self.current.items() if self._is_current(p, check)}
 
-    def settle(self) -> None:
+    def drop_canaries_and_tokens(self) -> None:
         """The job is finished. Only the checks of its rows are of use to another night."""
         self.erase(self.canaries)
         with self._writing() as database:
@@ -129,22 +140,21 @@ class Ledger:
     @property
     def seen(self) -> float:
         """The share of bad rows that the checks notice."""
-        checks = self.current.values()
-        return (
-            math.floor(100 * sum(c.seen for c in checks) / len(checks) + 1e-6) / 100
-            if checks
-            else 1
-        )
-
-    @property
-    def is_blind(self) -> bool:
-        return self.seen * _MOST_GROWTH < 1
+        return self._cases()[0].seen
 
     @property
     def share(self) -> float:
         """The share of the rows that has to be checked, by what is known so far."""
-        needed = chance_needed(len(self.caught), self._allowed)
-        return min(1, max(LEAST_SHARE, needed if self.is_blind else needed / self.seen))
+        caught = len(self.caught)
+        enough = []
+        for presumed, seen in self._cases():
+            if presumed > self._allowed or seen * _MOST_GROWTH < 1:
+                continue
+            needed = chance_needed(caught + presumed, self._allowed - presumed)
+            if not presumed or needed <= self.largest_share:
+                enough.append(needed / seen)
+        # If no sample could show the margin, check as many as for checks that miss nothing.
+        return min(1, max(LEAST_SHARE, min(enough, default=chance_needed(caught, self._allowed))))
 
     @property
     def largest_share(self) -> float:
@@ -167,11 +177,28 @@ class Ledger:
         """Return the most rows that can be bad, at 95% confidence, once none is ``unchecked``."""
         rows = self._progress.totals.done
         still_bad = sum(check.fault is not None for check in self.current.values())
-        return min(rows, still_bad + most_missed(len(self.caught), self.share * self.seen, rows))
+        unknown = min(
+            presumed + most_missed(len(self.caught) + presumed, self.share * seen, rows)
+            for presumed, seen in self._cases()
+        )
+        return min(rows, still_bad + unknown)
 
     def has_shown_the_margin(self) -> bool:
-        """The default margin is not held against one or two rows that the checks could miss."""
+        """Whether the bound is within the margin. The default margin always allows two rows."""
         return self.most_bad() <= self._tolerated
+
+    def _cases(self) -> list[_Case]:
+        """A row whose tokens disagree may be a swap that its text hid.
+
+        So either the checks notice only as much as those rows' did, or each such row counts as bad.
+        """
+        checks = list(self.current.values())
+        doubted = [c for c in (self.current | self.caught).values() if c.tokens_disagree]
+        by_text = _Case(0, min(_mean_seen(checks), _mean_seen(doubted)))
+        if not doubted:
+            return [by_text]
+        cleared = sum(check.tokens_disagree and not check.fault for check in checks)
+        return [by_text, _Case(cleared, _mean_seen([c for c in checks if not c.tokens_disagree]))]
 
     def _restore(self, checks: list[Check]) -> None:
         wanted = np.array([check.key for check in checks], np.uint64)
@@ -209,3 +236,10 @@ class Ledger:
             yield self._database
         except sqlite3.Error as error:
             raise SaveError(f"Cannot write to {self._file}: {error}. Free some space.") from None
+
+
+def _mean_seen(checks: Collection[Check]) -> float:
+    """Round down to a whole percent."""
+    if not checks:
+        return 1
+    return math.floor(100 * sum(check.seen for check in checks) / len(checks) + 1e-6) / 100

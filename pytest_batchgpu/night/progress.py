@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from pytest_batchgpu.errors import InputError
@@ -19,6 +20,7 @@ from pytest_batchgpu.routes.answer import Answer
 from pytest_batchgpu.routes.exchange import Request
 from pytest_batchgpu.routes.reader import decode_saved
 from pytest_batchgpu.workload.keys import ResultId
+from pytest_batchgpu.workload.order import Positions
 
 TODO, DONE, FAILED = range(3)
 _REJECTION = re.compile(r"batchgpu\d_(?:[0-9a-f]{8}_)?rejected_\d+")
@@ -87,6 +89,9 @@ class Progress:
     @property
     def is_new(self) -> bool:
         return self.left == len(self.states)
+
+    def positions_in(self, state: int) -> Positions:
+        return np.flatnonzero(np.frombuffer(self.states, np.uint8) == state)
 
     def keep(self, position: int, row: SavedResult, answer: Answer, id_: ResultId) -> None:
         self.states[position] = FAILED if row.error else DONE
@@ -158,7 +163,7 @@ class Progress:
             changed.add(position)
         elif self.states[position] != TODO:
             self.torn += 1
-        elif 0 < (limit := self.batch.token_limits[position]) < (id_.token_limit or 2**64):
+        elif _is_lower(limit := self.batch.token_limits[position], id_.token_limit):
             self.lowered_limit = id_.token_limit, limit
             changed.add(position)
         else:
@@ -188,6 +193,11 @@ class Progress:
             f"{self.path}, line {line}: batchgpu run did not write this, so the file is left as it"
             " is. Pass a new --output."
         )
+
+
+def _is_lower(limit: int, saved: int) -> bool:
+    """Compare two limits on tokens, of which 0 means none."""
+    return limit > 0 and (saved == 0 or limit < saved)
 
 
 def _answer_in(row: SavedResult, id_: ResultId) -> Answer:

@@ -16,7 +16,7 @@ _UNSEEN: dict[Method, str] = {
 }
 
 
-def take_the_bound(status: Status, ledger: Ledger) -> None:
+def set_the_bound(status: Status, ledger: Ledger) -> None:
     """A bound that misses its limit is one of the job's ``faults``."""
     made = [check for check in ledger.current.values() if check.seen]
     methods = Counter(check.method for check in made)

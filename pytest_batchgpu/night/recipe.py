@@ -73,13 +73,17 @@ class Memo(Struct, frozen=True, omit_defaults=True):
 
 
 def change_in(name: str, old: object, new: object) -> str:
-    was, now = (
-        each if isinstance(each, str) else "none" if each is None else _as_json(each)
-        for each in (old, new)
-    )
-    shown = difference(was, now) if " " in was and " " in now else ""
-    return one_line(f"{name}: {shown or f'{was} -> {now}'}", 400)
+    was = _shown(old)
+    now = _shown(new)
+    change = f"{was} -> {now}"
+    if " " in was and " " in now:
+        change = difference(was, now) or change
+    return one_line(f"{name}: {change}", 400)
 
 
-def _as_json(value: object) -> str:
+def _shown(value: object) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, str):
+        return value
     return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

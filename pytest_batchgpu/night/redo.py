@@ -33,10 +33,10 @@ class Redo:
         self._file = spec.layout.beside("recipe")
         self._saved = Memo.read(self._file)
         self._memo = self._saved
-        self.rows = {
-            p for p, s in enumerate(progress.states) if s == FAILED and options.retry_failed
-        }
+        self.rows: set[int] = set()
         """The positions of the saved rows to do again."""
+        if options.retry_failed:
+            self.rows.update(progress.positions_in(FAILED).tolist())
         if options.redo:
             self._choose(options.redo)
         if options.redo != REDO_ALL:

@@ -20,7 +20,7 @@ from pytest_batchgpu.routes.decoding import Decoding, is_all_text
 from pytest_batchgpu.routes.exchange import Body, Request
 from pytest_batchgpu.routes.logprobs import asking_for_logprobs, asks_for_logprobs
 from pytest_batchgpu.routes.reader import read
-from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, route_at
+from pytest_batchgpu.routes.table import CHAT, COMPLETIONS, streams_at
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.stages.token_scores import token_margins, where_they_agree
 from pytest_batchgpu.text import one_line
@@ -33,6 +33,10 @@ _NOISY = 0.005
 
 class CannotScore(Exception):
     """The row has to be checked by its text."""
+
+
+class TokensDisagree(CannotScore):
+    """The tokens do not fit the row's prompt or text. Some servers do that, and so does a swap."""
 
 
 class Rescoring:
@@ -82,15 +86,19 @@ class Rescoring:
 
     @property
     def blind_spot(self) -> str:
-        if self._control.has_a_far_token not in self._tests:
-            return "a single wrong token, because the rehearsal's own answers have such tokens"
-        return f"a wrong token that is within {max(self._control.max_worst.values()):.3g} nats"
+        if self._control.has_a_far_token in self._tests:
+            nats = max(self._control.max_worst.values())
+            unseen = f"a wrong token that is within {nats:.3g} nats"
+        else:
+            unseen = "a single wrong token, because the rehearsal's own answers have such tokens"
+        if limit := self._info.scoring_limit:
+            unseen += f", or any token after the first {limit:,} of prompt and answer"
+        return unseen
 
     def asking(self, request: Request) -> Request:
         """Add to a request what its answer's scoring will need, if that can be had."""
         body = request.body
-        route = route_at(request.path)
-        if not (route and route.streams and is_all_text(body)) or body.get("n") not in (None, 1):
+        if not (streams_at(request.path) and is_all_text(body)) or body.get("n") not in (None, 1):
             return request
         with_ids = body | {"return_token_ids": True}
         if self._decoding_of(body).is_plain:
@@ -108,8 +116,10 @@ class Rescoring:
         decoding = self._decoding_of(request.body)
         async with self._room:
             own = await self._first_token(request)
-            if not own or [_hash_of(own.prompt)] != kept.prompt:
+            if not own:
                 raise CannotScore
+            if [_hash_of(own.prompt)] != kept.prompt:
+                raise TokensDisagree
             tokens = structs.replace(kept, prompt=own.prompt)
             if (kept.replica or 1) > self._settings.replica_count:  # Its server has gone since.
                 raise CannotScore
@@ -132,7 +142,7 @@ class Rescoring:
             ending = "".join(each.word for each in spelled[max(0, place - 10) : place + 1])
             return f'{max(margins):.3g} nats off, at the end of "{one_line(ending, 120)}"'
         if not spells("".join(each.word for each in spelled), text):
-            raise CannotScore
+            raise TokensDisagree
         return None
 
     def _flags(self, margins: Sequence[float], tokens: Tokens) -> bool:

@@ -11,8 +11,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from pytest_batchgpu import units
 from pytest_batchgpu.errors import EngineError
 from pytest_batchgpu.night.caller import RATE_LIMITED, Call, Caller
@@ -64,7 +62,7 @@ class Runner:
         self._journal = journal
         self._verifier = verifier
         self._stopping = caller.stopping
-        todo = np.flatnonzero(np.frombuffer(journal.states, np.uint8) == TODO)
+        todo = journal.positions_in(TODO)
         self._groups = spec.batch.order.groups(todo)
         self._requests_left = len(spec.batch.order.distinct(todo))
         self._busy_lanes = 0

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import signal
 import threading
+from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ import uvloop
 
 from pytest_batchgpu import units
 from pytest_batchgpu.engines.base import Engine
+from pytest_batchgpu.engines.devices import named_arguments
 from pytest_batchgpu.engines.driver import refuse_an_old_driver
 from pytest_batchgpu.engines.pool import Pool
 from pytest_batchgpu.engines.protocol import EngineInfo
@@ -46,8 +48,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 class Shift:
     """Works in *passes*, each of which sends what is left and makes the checks that are due.
 
-    Between two, the rows that were caught are taken back. When quality goes, so is the whole
-    suspect stretch. If it goes again at once, that server is dropped. The last stops the job.
+    Between passes, the rows that were caught are taken back. After QualityLost, so is the suspect
+    stretch. If that recurs at once, the server is dropped. If it was the only one, the job stops.
     """
 
     def __init__(
@@ -84,17 +86,19 @@ class Shift:
             uvloop.run(self._check_a_finished_job())
             return
         self._console.say(*self._spec.notes)
-        handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-        gets_signals = threading.current_thread() is threading.main_thread()
+        signals = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        handlers = {number: signal.getsignal(number) for number in signals}
         try:
-            uvloop.run(self._run_on_an_engine(until, gets_signals))
+            uvloop.run(self._run_on_an_engine(until, signals))
         finally:
-            for number, handler in handlers.items() if gets_signals else ():
+            for number, handler in handlers.items():
                 signal.signal(number, handler)
 
-    async def _run_on_an_engine(self, until: datetime | None, gets_signals: bool) -> None:
+    async def _run_on_an_engine(
+        self, until: datetime | None, signals: Iterable[signal.Signals]
+    ) -> None:
         loop = asyncio.get_running_loop()
-        for number in _STOP_SIGNALS if gets_signals else ():
+        for number in signals:
             loop.add_signal_handler(number, self._stop_because, number.name)
         if until:
             seconds = (until - datetime.now().astimezone()).total_seconds()
@@ -113,7 +117,7 @@ class Shift:
     async def _check_a_finished_job(self) -> None:
         """Refuse to hand back another model's answers. No model is loaded for that."""
         settings = self._settings
-        served = settings.engine_args.get("served_model_name", [])
+        served = named_arguments(settings).get("served_model_name", [])
         aliases = served if isinstance(served, list) else [served]
         info = EngineInfo(model=settings.model, aliases=aliases) if settings.model else None
         if settings.url:
@@ -141,8 +145,9 @@ class Shift:
         except EngineError as error:
             raise EngineError(self._console.redact(str(error))) from None
         self._console.say(*info.notes)
-        for replica in info.replicas if len(info.replicas) > 1 else ():
-            self._servers[replica.number] = replica.place if self._settings.url else str(replica)
+        if len(info.replicas) > 1:
+            for each in info.replicas:
+                self._servers[each.number] = each.place if self._settings.url else str(each)
         if self._spec.rehearsal and self._ledger:
             await self._begin_to_verify(self._spec.rehearsal, self._ledger, engine, info)
         if own_models:
@@ -204,7 +209,7 @@ class Shift:
 
     def _repair(self, engine: Engine, lost: QualityLost) -> None:
         server = lost.suspects.server
-        suspects, is_again = self._repairs.plan(lost)
+        suspects, is_again = self._repairs.begin(lost)
         taken = units.count(self._repairs.take_back(suspects), "suspect row")
         where = f" from {server}" if server else ""
         news = f"{lost}\n{taken}{where} went to {self._spec.layout.beside('suspect')}."

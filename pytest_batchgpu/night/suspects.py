@@ -58,13 +58,14 @@ class Repairs:
         self._status = status
         self._repaired_at: dict[str | None, int] = {}
 
-    def plan(self, lost: QualityLost) -> tuple[Suspects, bool]:
+    def begin(self, lost: QualityLost) -> tuple[Suspects, bool]:
         """Return what to take back, and whether no clean run has followed the last repair."""
         suspects = lost.suspects
         repaired_at = self._repaired_at.get(suspects.server, -1)
         self._repaired_at[suspects.server] = self._journal.now()
         if suspects.since <= repaired_at < lost.first_flag:
-            return suspects._replace(since=repaired_at), True  # That dealt with the earlier rows.
+            # The last repair has redone the rows before it.
+            return suspects._replace(since=repaired_at), True
         return suspects, False
 
     def take_back(self, suspects: Suspects) -> int:

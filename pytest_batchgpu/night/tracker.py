@@ -34,18 +34,19 @@ class Tracker:
         self._batch_size = batch_size
         self._price = (window.price_per_hour or window.spot_price_per_hour) if window else None
         before = (None if journal.is_new else Status.read(file)) or Status()
+        began = datetime.now(UTC) if before.state == "finished" else before.began
         self.status = Status(
             records=journal.batch.row_count,
-            began=before.began,
+            began=began,
             held_s=before.held_s,
             worked_s=before.worked_s,
             rehearsed=before.rehearsed,
-            deadline=until or (_end_of(window, before.began) if window else None),
+            deadline=until or (_end_of(window, began) if window else None),
         )
         self._is_working = False
         self._updated_at = time.monotonic()
-        self._has_work = bool(journal.left)
-        self._requests_left: Callable[[], int] = int
+        self._has_work = False
+        self._requests_left: Callable[[], int] = lambda: 0
         self._left_at_first = 0
         self._readings: deque[tuple[float, int]] = deque()
 
@@ -74,6 +75,8 @@ class Tracker:
         passed_s = now - self._updated_at
         self._updated_at = now
         status.left = self._journal.left
+        if status.left or self._is_working:  # A redo can give a finished job work.
+            self._has_work = True
         if self._has_work:
             status.held_s += passed_s
         if self._is_working:

@@ -1,6 +1,5 @@
 """Verifies a job's rows while it runs, and finds the stretches in which the engine was at fault."""
 
-import contextlib
 import itertools
 import math
 from collections import deque
@@ -13,9 +12,9 @@ from pytest_batchgpu.night.asking_again import ROWS_TO_LEARN_FROM, AskingAgain
 from pytest_batchgpu.night.canaries import Canaries
 from pytest_batchgpu.night.input import Entry
 from pytest_batchgpu.night.journal import Journal
-from pytest_batchgpu.night.ledger import Check, Ledger, Method
+from pytest_batchgpu.night.ledger import Check, Ledger
 from pytest_batchgpu.night.rehearsal import Rehearsal
-from pytest_batchgpu.night.rescoring import CannotScore, Rescoring
+from pytest_batchgpu.night.rescoring import CannotScore, Rescoring, TokensDisagree
 from pytest_batchgpu.night.runner import Runner
 from pytest_batchgpu.night.spec import JobSpec
 from pytest_batchgpu.night.status import Rehearsed
@@ -88,7 +87,7 @@ class Verifier:
     def begin(self) -> None:
         """Start a pass over the rows that are left."""
         self._judge()
-        self._canaries_owed = int(self._journal.left > 0)
+        self._canaries_owed = 1 if self._journal.left else 0
         self._taken.clear()
         self._due.clear()
         self._find_what_is_due()
@@ -109,13 +108,15 @@ class Verifier:
                 self._due.append(position)
 
     def count_a_first_try(self, answer: Answer) -> None:
-        """The rehearsal made only one."""
+        """Only first tries compare with the rehearsal, which never retries."""
         self._figures.first_tries += 1
-        self._figures.invalid_first_tries += answer.model_ran and bool(answer.fault)
+        if answer.model_ran and answer.fault:
+            self._figures.invalid_first_tries += 1
 
     def finished_a_request(self) -> None:
         self._rows_since_a_canary = (self._rows_since_a_canary + 1) % ROWS_A_CANARY
-        self._canaries_owed += not self._rows_since_a_canary
+        if self._rows_since_a_canary == 0:
+            self._canaries_owed += 1
         if not self._journal.left:
             self._canaries_owed = max(self._canaries_owed, self._looks)
 
@@ -145,27 +146,33 @@ class Verifier:
     async def _check(self, position: int, runner: Runner) -> None:
         journal = self._journal
         entry = journal.batch[position]
-        method, fault, seen = await self._fault_in(entry, runner)
         server = journal.servers[journal.server_of[position]]
         key = journal.batch.keys[position]
-        fault = fault and self._redact(fault)
-        check = Check(journal.saved_at[position], method, entry.id, key, server, fault, seen)
-        if self._rescoring and method == "token scores":
-            check.unseen = self._rescoring.blind_spot
+        check = Check(journal.saved_at[position], "token scores", entry.id, key, server)
+        try:
+            await self._score(entry, runner, check)
+        except CannotScore as why:
+            check.method = "asking again"
+            check.tokens_disagree = isinstance(why, TokensDisagree)
+            check.fault, check.seen = await self._asking.check(entry, runner.ask_again)
+            if entry.body.get("n") not in (None, 1):
+                check.unseen = "a bad sample in a row of several, of which only one is checked"
+        check.fault = check.fault and self._redact(check.fault)
         self._ledger.add(check, position)
-        if fault:
+        if check.fault:
             self._judge()
-        if fault or not self._due:
+        if check.fault or not self._due:
             self._follow_the_share()
 
-    async def _fault_in(self, entry: Entry, runner: Runner) -> tuple[Method, str | None, float]:
-        kept = self._ledger.tokens_at(self._journal.saved_at[entry.position])
-        if kept and self._rescoring:
-            request = runner.caller.models.addressed(entry.request)
-            [choice] = decode_saved(request, self._journal.result_at(entry.position).reply).choices
-            with contextlib.suppress(CannotScore):
-                return "token scores", await self._rescoring.fault(request, choice.text, kept), 1.0
-        return "asking again", *await self._asking.check(entry, runner.ask_again)
+    async def _score(self, entry: Entry, runner: Runner, check: Check) -> None:
+        """Fill in a check by token scores. Raises CannotScore."""
+        kept = self._ledger.tokens_at(check.at)
+        request = runner.caller.models.addressed(entry.request)
+        choices = decode_saved(request, self._journal.result_at(entry.position).reply).choices
+        if not (kept and self._rescoring and len(choices) == 1):
+            raise CannotScore
+        check.fault = await self._rescoring.fault(request, choices[0].text, kept)
+        check.unseen = self._rescoring.blind_spot
 
     async def _send_a_canary(self, runner: Runner) -> None:
         id_, request = next(self._next_canaries)
@@ -196,7 +203,8 @@ class Verifier:
         of_rows = _worst(ledger.of_rows, max(RARE, ledger.margin / 2), ledger.share * rows)
         of_canaries = _worst(canaries, self._canaries.healthy_rate, rows / ROWS_A_CANARY)
         if of_canaries and of_canaries[0].chance < self._level:
-            earliest = min(self._began, canaries[0].at)  # They say nothing of an earlier night.
+            # Canaries say nothing about the rows of an earlier night.
+            earliest = min(self._began, canaries[0].at)
             raise _lost(*of_canaries, "rehearsed records that were sent again", earliest)
         if of_rows and (of_rows[0].chance < self._level or ledger.has_caught_too_many):
             raise _lost(*of_rows, "rows that were checked", 0)

@@ -196,8 +196,8 @@ def _figures(stage: StageEvidence, step: Step) -> StepFigures:
         preemptions=load.preemptions if load else None,
         drift=timeline.drift(step) if step.kind.repeats_records else None,
         usage=step.usage,
-        became_wrong=[pair.after.id for pair in pairs if pair.before.good > pair.after.good],
-        became_right=[pair.after.id for pair in pairs if pair.before.good < pair.after.good],
+        became_wrong=[p.after.id for p in pairs if p.before.good and not p.after.good],
+        became_right=[p.after.id for p in pairs if p.after.good and not p.before.good],
     )
 
 

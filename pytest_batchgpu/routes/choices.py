@@ -16,8 +16,7 @@ BECAUSE_OF_A_CUT = ", because it was cut off: raise max_tokens"
 
 def fault_in(request: Body, choices: Sequence[Choice]) -> str | None:
     """Return why the choices are no answer, or None. An empty ``request`` asks for nothing."""
-    wanted = request.get("n")
-    if isinstance(wanted, int) and len(choices) < wanted:
+    if len(choices) < (wanted := _choices_asked_for(request)):
         return f"the response holds {len(choices)} of {wanted} choices"
     for choice in choices:
         if fault := _fault_in_choice(request, choice):
@@ -36,6 +35,14 @@ def tools_of(request: Body) -> dict[str, Any]:
     return {str(tool["name"]): tool.get("parameters") for tool in tools if "name" in tool}
 
 
+def _choices_asked_for(request: Body) -> int:
+    wanted = request["n"] if isinstance(request.get("n"), int) else 1
+    match request.get("prompt"):
+        case [str() | list(), *_] as prompts:  # A list of numbers is one prompt's tokens.
+            return wanted * len(prompts)
+    return wanted
+
+
 def _fault_in_choice(request: Body, choice: Choice) -> str | None:
     cut_off = choice.finish_reason == CUT_OFF
     if not choice.tool_calls:
@@ -52,6 +59,8 @@ def _fault_in_choice(request: Body, choice: Choice) -> str | None:
     if not (fault or choice.tool_calls) and (constraint := constraint_of(request)):
         misfit = constraint.misfit(choice.text, cut_off=cut_off)
         fault = misfit and f"the answer {misfit}"
+    if cut_off and choice.tool_calls and not fault:
+        fault = "the answer's tool calls may be incomplete"
     return fault + BECAUSE_OF_A_CUT if fault and cut_off else fault
 
 

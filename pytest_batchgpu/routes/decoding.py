@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pytest_batchgpu.routes.exchange import objects_in
+
 _NO_PENALTY = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 _MASKS = {
     "response_format", "structured_outputs", "tools", "tool_choice", "functions", "function_call",
@@ -44,11 +46,13 @@ class Decoding(NamedTuple):
         penalties = [numbers.get(name, none) - none for name, none in _NO_PENALTY.items()]
         is_known = defaults is not None
         is_stated = is_known or numbers.keys() >= _NO_PENALTY.keys()
+        if is_known:
+            numbers = {"top_p": 1, "top_k": 0, "min_p": 0} | numbers
         return cls(
             temperature=numbers.get("temperature", 1),
-            top_p=numbers.get("top_p", 1 if is_known else None),
-            top_k=None if (k := numbers.get("top_k", 0 if is_known else None)) is None else int(k),
-            min_p=numbers.get("min_p", 0 if is_known else None),
+            top_p=numbers.get("top_p"),
+            top_k=int(numbers["top_k"]) if "top_k" in numbers else None,
+            min_p=numbers.get("min_p"),
             is_penalised=any(penalties) or (False if is_stated else None),
             is_masked=not _MASKS.isdisjoint(given),
             is_steered=(
@@ -78,7 +82,5 @@ class Decoding(NamedTuple):
 
 def is_all_text(body: Mapping[str, Any]) -> bool:
     """Whether token ids alone can stand for its prompt. They cannot for an image or a sound."""
-    messages = body.get("messages")
-    turns = [each for each in messages if isinstance(each, dict)] if type(messages) is list else []
-    lists = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
-    return all(not isinstance(part, dict) or "text" in part for parts in lists for part in parts)
+    turns = objects_in(body.get("messages"))
+    return all("text" in part for turn in turns for part in objects_in(turn.get("content")))

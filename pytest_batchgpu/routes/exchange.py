@@ -12,7 +12,7 @@ Body = dict[str, Any]
 """An OpenAI request. It is a chat if it has ``messages``, and otherwise a plain completion,
 unless it names another route in ``url``."""
 
-_PASSING_STATUSES = {0, 404, 408, 409, 425, 429}
+_TRANSIENT_STATUSES = {0, 404, 408, 409, 425, 429}
 
 
 class Request(Struct, gc=False):
@@ -40,7 +40,7 @@ class Reply(Struct, gc=False):
     @property
     def retryable(self) -> bool:
         """Whether its status leaves hope that the same request can succeed."""
-        return self.status == 200 or self.status in _PASSING_STATUSES or self.status >= 500
+        return self.status == 200 or self.status in _TRANSIENT_STATUSES or self.status >= 500
 
 
 def error_reply(status: int, message: str) -> Reply:

@@ -62,7 +62,7 @@ def without_tokens(reply: bytes, request: Body) -> bytes:
 
 
 def asks_for_logprobs(body: Body) -> bool:
-    """A plain completion can ask for 0 rivals."""
+    """In a plain completion, ``"logprobs": 0`` asks for them too."""
     return body.get("logprobs") is not None and body["logprobs"] is not False
 
 

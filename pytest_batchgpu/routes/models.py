@@ -51,7 +51,9 @@ class ModelName:
 
     def was_mistaken(self, named: str) -> bool:
         """Whether ``named`` shows that the settled name is a fallback's, which came first."""
-        return self.settled is not None and self.is_surely(named) > self.is_surely(self.settled)
+        if self.settled is None:
+            return False
+        return self.is_surely(named) and not self.is_surely(self.settled)
 
     def objection(self, named: str) -> str:
         return (

@@ -18,6 +18,11 @@ def token_limit(body: Mapping[str, Any]) -> int | None:
     return None
 
 
+def without_text(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a request's options."""
+    return {name: body[name] for name in body if name not in ("messages", *TEXT_FIELDS)}
+
+
 def question_in(body: Mapping[str, Any]) -> str:
     """Return the text of a request's last user message, or of its prompt."""
     messages = body.get("messages")

@@ -64,6 +64,11 @@ def route_at(path: object) -> Route | None:
     return _BY_ANY_PATH.get(str(path))
 
 
+def streams_at(path: str) -> bool:
+    route = route_at(path)
+    return route is not None and route.streams
+
+
 def route_of(body: Body) -> Route:
     if "url" not in body:
         return CHAT if "messages" in body else COMPLETIONS

@@ -52,7 +52,7 @@ def decode_ranking(request: Body, reply: Payload) -> Answer:
     documents = _count(request.get("documents"))
     results = items_in(reply.results)
     ranking = [each["index"] for each in results if isinstance(each.get("index"), int)]
-    known = {index for index in ranking if 0 <= index < (documents or index + 1)}
+    known = {index for index in ranking if index >= 0 and (not documents or index < documents)}
     if len(known) < len(results):
         return Answer(fault="the ranking repeats a document, or has one that was not sent")
     scores = [each.get("relevance_score", each.get("score")) for each in results]

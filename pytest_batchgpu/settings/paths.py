@@ -12,7 +12,7 @@ _PATHS = (
     "window.input",
 )  # fmt: skip
 _NAMES_OR_PATHS = ("dataset", "model", "engine_python")
-_BUILT_IN_DATASETS = ("gsm8k", "practice")
+BUILT_IN_DATASETS = ("gsm8k", "practice")
 
 
 def anchor(table: dict[str, Any], folder: Path) -> None:
@@ -39,7 +39,7 @@ def make_portable(table: dict[str, Any], folder: Path) -> None:
         relative = os.path.relpath(path, folder)
         if not ours or (folder / relative).resolve() != path.resolve():  # ".." leaves a symlink.
             return str(path)
-        return f"./{relative}" if relative in _BUILT_IN_DATASETS else relative
+        return f"./{relative}" if relative in BUILT_IN_DATASETS else relative
 
     anchor(table, Path.cwd())
     _rewrite(table, Path.cwd(), spell)
@@ -56,7 +56,7 @@ def _rewrite(table: dict[str, Any], folder: Path, spell: Callable[[Path], str | 
         if not (isinstance(value, str) and value) or is_url(value):
             return value
         path = folder / os.path.expanduser(value)  # noqa: PTH111 Path's raises for "~nobody".
-        is_a_name = value in _BUILT_IN_DATASETS or (key == "model" and "url" in table)
+        is_a_name = value in BUILT_IN_DATASETS or (key == "model" and "url" in table)
         is_a_path = key in _PATHS or (os.path.exists(path) and not is_a_name)  # noqa: PTH110
         return (spell(path) or value) if is_a_path else value
 

@@ -110,6 +110,8 @@ class Redactor:
         table.pop("candidate", None)  # They have secrets too, and no part in a run.
         for key in table.keys() & _MAY_HOLD_A_SECRET:
             table[key] = self._walk(key, table[key])
+        if examples := settings.prompt.examples:
+            table["prompt"]["examples"] = self._walk("examples", examples)
         return msgspec.convert(table, Settings)
 
     def arguments(self, arguments: Iterable[str]) -> list[str]:
@@ -156,7 +158,8 @@ def _secrets(settings: Settings) -> Iterator[str]:
     yield from _secret_values("", [settings.engine_args, settings.sampling, settings.extensions])
     for url in map(urlsplit, settings.urls):
         yield basic_login(url) or ""  # A server's error can repeat the header.
-    places = (*settings.urls, settings.dataset, settings.window.input if settings.window else None)
+    real_input = settings.window.input if settings.window else None
+    places = (*settings.urls, settings.dataset, settings.prompt.examples, real_input)
     for command in (*places, settings.engine_command, settings.job.command):
         text = " ".join(command) if isinstance(command, list) else command or ""
         yield from _secrets_in(text)

@@ -102,8 +102,10 @@ def _gold(
     shown = {table.header.name_of([name]) for name in Template(template or "").own_names}
     usual = given.data.answer_field or table.header.name_of(ANSWER_FIELDS)
     # Labels usually come last. A prompt that lists a column's labels shows that it means those.
-    others = list(table.cells)[0 if template else -1 :] if not given.scorer else []
-    others = [name for name in others if table.labels_in(name) and not table.options]
+    others = []
+    if not (given.scorer or table.options):
+        candidates = list(table.cells) if template else list(table.cells)[-1:]
+        others = [name for name in candidates if table.labels_in(name)]
     names = [usual, *properties, *filter(_LIKE_GOLD.fullmatch, table.cells), *others]
     for name in names[:1] if given.data.answer_field is not None else names:
         column = table.header.name_of([name]) if name else None
@@ -121,7 +123,7 @@ def _gold(
         elif all(parse_gold(text) is not None for text in texts):
             if name == usual:
                 return found, []
-        elif labels and all(label in (template or label) for label in labels):
+        elif labels and (not template or all(label in template for label in labels)):
             _refuse_two_spellings(labels, column)
             either = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
             found["scorer"] = Guess("regex", "an answer is the last label that it names")

@@ -29,7 +29,7 @@ ANSWER_FIELDS = ("answer", "target", "gold", "expected")
 _AFTER_AN_INSTRUCTION = ("input", "context", "text")
 """What an ``instruction`` works on, as in Alpaca and Dolly."""
 FIRST_ROWS = 20
-"""These show which columns there are. A line of JSON may leave out those that are null."""
+"""How many rows are read to find the columns: a line of JSON may leave out null ones."""
 _NO_TEXT = "the request has no messages or prompt with text. Add one."
 
 
@@ -46,7 +46,7 @@ class Dataset:
         data = settings.data
         self.source = RowSource(name, data, prefers_tests=not is_input)
         self.delimiter: str | None = None
-        """That of its first row's file, once that has been read."""
+        """The first file's. It is set when iteration starts."""
         self._data = data
         self._in_the_template = Template(settings.prompt.template or "").own_names
         self._reads_gold = not is_input and data.answer_field != ""
@@ -142,7 +142,7 @@ def _roles(first: Sequence[Row], data: Data, in_the_template: Sequence[str]) -> 
             id=_field(row, data.id_field, ID_FIELDS),
             prompt=tuple(prompt),
             answer=columns.name_of(filter(None, answers)),
-            options=option_columns(row),
+            options=option_columns(Row("", columns.fields | row.fields)),
             columns=tuple(columns.fields),
             **kind,
         )

@@ -20,7 +20,7 @@ _WITH_A_DECIMAL_POINT = re.compile(
 _MATHEMATICS = re.compile(r"[\\^=]|\d\s*[-+*/,)a-z]|^[(\[]-?\d")
 
 
-def has_decimal_commas(records: Sequence[Record]) -> Record | None:
+def first_with_a_decimal_comma(records: Sequence[Record]) -> Record | None:
     """Return a record whose answer can only have a decimal comma. "1,500" could have either."""
     return next((each for each in records if _fits(each) == (True, False)), None)
 
@@ -43,9 +43,8 @@ def with_decimal_points(records: Sequence[Record], witness: Record) -> list[Reco
 
 def _fits(record: Record) -> tuple[bool, bool]:
     answer = (record.answer or "").strip()
-    comma = _WITH_A_DECIMAL_COMMA
-    point = _WITH_A_DECIMAL_POINT
-    return bool(comma.fullmatch(answer)), bool(point.fullmatch(answer))
+    with_a_comma = bool(_WITH_A_DECIMAL_COMMA.fullmatch(answer))
+    return with_a_comma, bool(_WITH_A_DECIMAL_POINT.fullmatch(answer))
 
 
 def refuse_unusable_answers(records: Sequence[Record], scorer: Scorer) -> None:

@@ -13,5 +13,7 @@ if __name__ == "__main__":
         found = parse(output)
         correct = None if gold is None else bool(verify(parse(gold), found))
         texts = [each for each in found if isinstance(each, str) and each.strip()]
-        answer = texts[0] if texts else "?" if correct else None
+        answer = texts[0] if texts else None
+        if answer is None and correct:
+            answer = "?"  # A right answer must not count as unreadable.
         print(json.dumps([answer, correct]), flush=True)

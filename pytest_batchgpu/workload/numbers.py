@@ -93,8 +93,10 @@ def parse_gold(answer: str) -> Decimal | None:
 
 
 def format_number(value: Decimal) -> str:
+    if value == 0:
+        return "0"
     text = f"{value:f}"
-    return "0" if value == 0 else text.rstrip("0").rstrip(".") if "." in text else text
+    return text.rstrip("0").rstrip(".") if "." in text else text
 
 
 def _stated_number(text: str, start: int, end: int, *, boxed: bool) -> Number | None:

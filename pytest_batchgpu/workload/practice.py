@@ -4,7 +4,6 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from pytest_batchgpu.workload.filler import filler
 from pytest_batchgpu.workload.record import Record
 
 _NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana", "Kai", "Lena", "Max", "Omar")
@@ -18,13 +17,11 @@ _STORIES = [
 _Problem = tuple[str, str, int, int, int]
 
 
-def practice_records(count: int, seed: int = 0, *, length: int = 0) -> list[Record]:
-    """``count`` different problems, each padded to at least ``length`` characters."""
+def practice_records(count: int, seed: int = 0) -> list[Record]:
+    """Return ``count`` different problems."""
     records = []
     for position, problem in enumerate(itertools.islice(_problems(random.Random(seed)), count)):
         question, answer = _tell(*problem)
-        if length > len(question):
-            question = f"{filler(length - len(question), seed=position)}\n\n{question}"
         records.append(Record(str(position), question, answer, f"practice, record {position}"))
     return records
 

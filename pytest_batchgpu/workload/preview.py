@@ -5,14 +5,14 @@ import textwrap
 import msgspec
 
 from pytest_batchgpu.routes.exchange import Body, objects_in
-from pytest_batchgpu.routes.requests import TEXT_FIELDS, prompt_parts
+from pytest_batchgpu.routes.requests import prompt_parts, without_text
 from pytest_batchgpu.text import one_line
 
 _ENDS_CHARS = 600
 
 
 def preview(id_: str, body: Body) -> str:
-    options = {name: body[name] for name in body if name not in ("messages", *TEXT_FIELDS)}
+    options = without_text(body)
     lines = [f"id {one_line(id_, 60)}: {one_line(msgspec.json.encode(options).decode(), 300)}"]
     roles = [str(turn.get("role")) for turn in objects_in(body.get("messages"))]
     for number, part in enumerate(prompt_parts(body)):

@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from pytest_batchgpu.errors import InputError
+from pytest_batchgpu.settings.paths import BUILT_IN_DATASETS
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.workload.answer_schema import read_schema
 from pytest_batchgpu.workload.bad_rows import BadRow
 from pytest_batchgpu.workload.dataset import FIRST_ROWS, Dataset
+from pytest_batchgpu.workload.multiple_choice import with_letters_for_gold
 from pytest_batchgpu.workload.practice import practice_examples
 from pytest_batchgpu.workload.prompts import (
     CHOICE_TEMPLATE,
@@ -42,7 +44,7 @@ def make_prompter(settings: Settings, template: str, scored: Sequence[Record] = 
         settings.max_tokens,
         settings.sampling,
         read_schema(file) if file and settings.scoring.send_schema else None,
-        # The night's own lines are rehearsed as they are, and so are those that stand for them.
+        # With window.input, Batch lines get no default temperature or limit, as at night.
         fills_in_requests=not (settings.window and settings.window.input),
     )
 
@@ -62,9 +64,15 @@ def template_of(settings: Settings, roles: Roles, first_gold: Callable[[], str |
     return GSM8K_TEMPLATE if "####" in (first_gold() or "") else "{question}"
 
 
+def is_answered_by_letter(template: str | None, settings: Settings) -> bool:
+    """Without a ``template``, that of a multiple-choice file is meant."""
+    shows_options = Template(template or OPTIONS_TEMPLATE).shows_options
+    return settings.scorer == "choice" or (shows_options and settings.scorer in LETTER_SCORERS)
+
+
 def first_gold_in(dataset: str, settings: Settings) -> str | None:
-    """Return the first record's gold answer. Of a built-in dataset's, its mark is enough."""
-    if dataset in ("gsm8k", "practice"):
+    """Return the first gold answer. For a built-in dataset it is only "####", to save a load."""
+    if dataset in BUILT_IN_DATASETS:
         return None if settings.data.answer_field == "" else "####"
     # An input may have a column for answers with nothing in it, so its first rows have to do.
     first = itertools.islice(Dataset(dataset, settings), FIRST_ROWS)
@@ -105,4 +113,6 @@ def _examples(settings: Settings, scored: Sequence[Record]) -> list[Record]:
                 f"{example.where}: this worked example is also scored, at {twin.where}."
                 " Take examples from other questions, such as the training split."
             )
+    if pool and pool[0].roles.options and is_answered_by_letter(prompt.template, settings):
+        pool = with_letters_for_gold([each for each in pool if each.answer is not None])
     return pool[:shots]

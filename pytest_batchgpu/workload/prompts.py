@@ -15,6 +15,7 @@ from pytest_batchgpu.routes.requests import (
     last_user_turn,
     question_in,
     token_limit,
+    without_text,
 )
 from pytest_batchgpu.routes.table import route_of
 from pytest_batchgpu.text import abbreviate
@@ -83,7 +84,7 @@ class Prompter:
     def options_for(self, record: Record) -> dict[str, Any]:
         """Return the record's request without its text, even if that cannot be filled in."""
         body = replace(self, template=Template()).body(record)
-        return {name: body[name] for name in body if name not in ("messages", *TEXT_FIELDS)}
+        return without_text(body)
 
     def columns(self, record: Record) -> list[str]:
         """List the columns that go into a record's prompt."""

@@ -12,10 +12,10 @@ class Roles(Struct, frozen=True):
 
     id: str | None = None
     prompt: tuple[str, ...] = ()
-    """The question is those that are filled in, with blank lines between. The first has to be."""
+    """The columns that are joined to make the question. The first must not be empty."""
     answer: str | None = None
     options: tuple[str, ...] = ()
-    """Those of a multiple-choice question: one with a list, or one for each."""
+    """A multiple-choice question's columns: one that holds a list, or one for each option."""
     is_by_template: bool = False
     """No column is the prompt's, so ``prompt`` has those that the template names."""
     columns: tuple[str, ...] = ()

@@ -25,7 +25,7 @@ class RowCheck:
 
     @classmethod
     def of(cls, settings: Settings, *, has_gold: bool | None = None) -> Self:
-        """``has_gold`` is of the dataset that the scorer was written for, if that is known."""
+        """``has_gold`` is the rehearsal's. Without one, the dataset is read to find that out."""
         minds_flaws = settings.limits.max_bad_records != 1
         name = settings.scorer
         if name is None or is_built_in(name):

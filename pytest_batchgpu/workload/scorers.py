@@ -12,7 +12,7 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.files.lines import read_text
 from pytest_batchgpu.files.nested import canonical, leaves, parse_json
 from pytest_batchgpu.routes.schemas import validator_for
-from pytest_batchgpu.routes.thoughts import visible_part
+from pytest_batchgpu.routes.thoughts import visible_part, without_a_thought
 from pytest_batchgpu.settings.schema import Scoring, Settings
 from pytest_batchgpu.text import did_you_mean, one_line, without_a_fence
 from pytest_batchgpu.workload.answer_schema import read_schema
@@ -153,7 +153,7 @@ def _json(schema_file: str | None) -> Reader:
     validator = validator_for(read_schema(schema_file) if schema_file else {})
 
     def read(output: str) -> str | None:
-        answer = _canonical_json(without_a_fence(visible_part(output).strip()))
+        answer = _canonical_json(without_a_fence(without_a_thought(output).strip()))
         try:
             return answer if answer and validator.is_valid(parse_json(answer)) else None
         except Unresolvable as error:

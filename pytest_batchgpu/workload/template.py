@@ -80,6 +80,11 @@ class Template:
                     f" data.prompt_field. Write {{{prompt_field}}}, or set data.prompt_field ="
                     f' "{name}".'
                 )
+        if gold in self.columns_for(record) and gold != known.name_of([prompt_field or ""]):
+            raise InputError(
+                f"The column {gold} is both the prompt and the gold answer. Name the prompt's own"
+                " column in data.prompt_field."
+            )
         if not any(_NAME.fullmatch(name) or known.name_of([name]) for name in self._names):
             raise InputError(
                 "prompt.template leaves out the record. Put {question} in it, in single braces."
@@ -101,7 +106,7 @@ class Template:
 
     @cached_property
     def _names(self) -> list[str]:
-        return [braces["name"].strip() for braces in _BRACES.finditer(self.text) if braces["name"]]
+        return _names_in(self.text)
 
     def _uses_the_question(self, record: Record) -> bool:
         return record.roles.prompt[0] in self.columns_for(record)
@@ -147,8 +152,7 @@ class Template:
 
 def columns_named(text: str, record: Record) -> list[str]:
     """List the record's columns that a text has in braces. The gold answer is never one."""
-    names = (braces["name"].strip() for braces in _BRACES.finditer(text) if braces["name"])
-    return [column for name in names if (column := _column_called(name, record))]
+    return [column for name in _names_in(text) if (column := _column_called(name, record))]
 
 
 def with_columns(text: str, record: Record) -> str:
@@ -162,6 +166,10 @@ def with_columns(text: str, record: Record) -> str:
         return f"{{{braces['literal']}}}" if braces["literal"] else joined(record.row, [column])
 
     return _BRACES.sub(fill, text)
+
+
+def _names_in(text: str) -> list[str]:
+    return [braces["name"].strip() for braces in _BRACES.finditer(text) if braces["name"]]
 
 
 def _column_called(name: str, record: Record) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pytest_batchgpu import extensions
 from pytest_batchgpu.errors import InputError, locate
+from pytest_batchgpu.routes.thoughts import without_a_thought
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.settings.validate import extension_options
 from pytest_batchgpu.text import one_line
@@ -76,6 +77,7 @@ def _scorer(name: str, function: ScoreFunction, rules: str) -> Scorer:
     signature.bind("output", "answer", **{"record": None} if takes_record else {})
 
     def score(output: str, record: Record) -> Score:
+        output = without_a_thought(output)
         try:
             result = function(output, record.answer, **{"record": record} if takes_record else {})
             if result not in (True, False, None):

@@ -15,7 +15,11 @@ from pytest_batchgpu.workload.dataset import Dataset
 from pytest_batchgpu.workload.models import uses_per_request_models
 from pytest_batchgpu.workload.multiple_choice import with_letters_for_gold
 from pytest_batchgpu.workload.practice import practice_records
-from pytest_batchgpu.workload.prompting import LETTER_SCORERS, make_prompter, template_of
+from pytest_batchgpu.workload.prompting import (
+    is_answered_by_letter,
+    make_prompter,
+    template_of,
+)
 from pytest_batchgpu.workload.prompts import Prompter
 from pytest_batchgpu.workload.real_input import RealInput
 from pytest_batchgpu.workload.record import Record
@@ -91,11 +95,15 @@ def _load_dataset(settings: Settings) -> tuple[list[Record], Prompter, list[str]
     prompter = _prompter(settings, readable) if readable else Prompter()
     bad = BadRows()
     records = list(usable(items, prompter.template.render, bad))
-    witness = settings.scorer in (None, "numeric", "math") and gold.has_decimal_commas(records)
-    if witness and dataset.delimiter == ";":
+    may_have_commas = dataset.delimiter == ";" and settings.scorer in (None, "numeric", "math")
+    if may_have_commas and (witness := gold.first_with_a_decimal_comma(records)):
         records = gold.with_decimal_points(records, witness)
     first = records[0]
-    if first.roles.options and first.answer and _is_answered_by_letter(prompter, settings):
+    if (
+        first.roles.options
+        and first.answer
+        and is_answered_by_letter(prompter.template.text, settings)
+    ):
         records = with_letters_for_gold(records)
     notes = [*dataset.source.notes, *prompter.describe(records[0]), *bad.notes(LEFT_OUT)]
     return records, prompter, notes
@@ -106,13 +114,8 @@ def models_named(records: Sequence[Record]) -> list[str]:
     return sorted({name for name in names if isinstance(name, str)})
 
 
-def _is_answered_by_letter(prompter: Prompter, settings: Settings) -> bool:
-    is_asked_for = prompter.template.shows_options and settings.scorer in LETTER_SCORERS
-    return is_asked_for or settings.scorer == "choice"
-
-
 def _default_scorer(first: Record, prompter: Prompter, settings: Settings) -> str:
-    if _is_answered_by_letter(prompter, settings):
+    if is_answered_by_letter(prompter.template.text, settings):
         return "choice"
     if first.answer is None:
         return "exact"

@@ -346,3 +346,52 @@ def test_tables_without_ids_are_matched_by_their_prompts(project, audit):
     project.write("out.csv", "text,gist\n'=Bye,b\nHi,a\nHi,\nOther,c\n")
     expected = {"failed": ["2"], "missing": ["3"], "unexpected": ["Other"]}
     assert audit("out.csv", source="in.csv") == expected
+
+
+def candidate(*parts, reason="STOP"):
+    return {"candidates": [{"content": {"parts": list(parts)}, "finishReason": reason}]}
+
+
+def nova(*blocks, reason="end_turn"):
+    return {"output": {"message": {"content": list(blocks)}}, "stopReason": reason}
+
+
+CALL = {"text": None, "functionCall": {"name": "go"}}
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        (candidate({"text": "4"}), candidate({"text": None})),
+        (candidate({"text": "4"}, {"thoughtSignature": "x"}), candidate({"thoughtSignature": "x"})),
+        (candidate(CALL), candidate(CALL, reason="MAX_TOKENS")),
+        (nova({"text": "4"}), nova({"text": ""})),
+        (
+            nova({"text": "4"}),
+            nova(
+                {
+                    "text": "No.",
+                },
+                reason="content_filtered",
+            ),
+        ),
+        (nova({"toolUse": {"name": "go"}}), nova({"reasoningContent": {"text": "Hm"}})),
+        ({"generation": "4", "stop_reason": "stop"}, {"generation": " ", "stop_reason": "stop"}),
+    ],
+)
+def test_a_vendors_reply_that_says_nothing_has_failed(project, audit, good, bad):
+    rows = [{"recordId": f"r{n}", "modelOutput": good if n else bad} for n in range(4)]
+    assert audit(project.write("out.jsonl", rows)) == {"failed": ["r0"]}
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        {"custom_id": "r0", "status": "done", "status_code": 500, "output": "Server Error"},
+        {"custom_id": "r0", "response": {"status_code": 200, "request_id": "x"}},
+    ],
+    ids=["a status beside a code", "no body"],
+)
+def test_a_good_status_does_not_hide_a_failure(project, audit, first):
+    rows = [first, *(result(f"r{n}") for n in (1, 2, 3))]
+    assert audit(project.write("out.jsonl", rows)) == {"failed": ["r0"]}

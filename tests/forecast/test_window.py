@@ -3,6 +3,8 @@
 import heapq
 import math
 import random
+import statistics
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy
@@ -16,6 +18,8 @@ from pytest_batchgpu.errors import InputError
 from pytest_batchgpu.evidence.lengths import Lengths
 from pytest_batchgpu.evidence.margins import Scored
 from pytest_batchgpu.evidence.trials import Ids, Resume, StopEvidence, Trial
+from pytest_batchgpu.forecast.model import job_model
+from pytest_batchgpu.forecast.simulation import simulate
 from pytest_batchgpu.settings.schema import Window
 from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.settings.validate import validate
@@ -350,3 +354,19 @@ def soak_of_varied_records(seed, rise):
 def test_a_trend_shows_through_the_grouping_by_prompt_length(rise, least, most):
     paces = [measure_pace(soak_of_varied_records(seed, rise), waves=False) for seed in range(100)]
     assert least <= sum(pace.trend is not None for pace in paces) <= most
+
+
+def test_an_engine_of_the_jobs_own_starts_only_once_the_input_is_there():
+    stage = measured({"duration": "9h", "records": 1000, "input_cutoff": "+1h"})
+    running = forecast_of(stage).forecast_s["p50"]
+    stage.run.start_s = 600
+    assert forecast_of(stage).forecast_s["p50"] == pytest.approx(running + 600, rel=0.01)
+
+
+def test_time_spent_on_files_leaves_records_unfinished_too():
+    """Each record takes 0.1 s of the engine, and as long again to read and write."""
+    stage = measured({"duration": "1000s", "records": 10_000})
+    window = stage.run.settings.window
+    job = job_model(stage, stage.main, window, night_of(window, stage.run.began))
+    nights = simulate(replace(job, handling_s=0.1, output_s=0))
+    assert statistics.median(nights.remainder) == pytest.approx(5000, rel=0.03)

@@ -181,3 +181,18 @@ def test_the_same_command_resumes_a_redo_and_later_begins_another(project, scrip
     assert len(server.prompts) == 6
     run(server, "--redo=all").expect(0)
     assert len(server.prompts) == 16
+
+
+def test_a_redo_is_a_night_of_its_own_with_its_own_deadline_and_cost(project, serve):
+    project.write("in.jsonl", sums(20))
+    job = ["run", "--input=in.jsonl", "--output=out.jsonl", f"--url={serve().url}"]
+    job += ["--set=window.duration=1h", "--set=window.records=20", "--set=window.price_per_hour=1"]
+
+    def status_after(*options):
+        project.batchgpu(*job, *options).expect(0)
+        return json.loads(project.batchgpu("status", "out.jsonl", "--json").output)
+
+    first = status_after()
+    second = status_after("--redo", project.write("ids.txt", "r1\nr2\n"))
+    assert second["deadline"] > first["deadline"]
+    assert second["cost"] > first["cost"]

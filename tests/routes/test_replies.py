@@ -34,8 +34,9 @@ def said(*contents, finish="stop", **message):
     return {"choices": choices}
 
 
-def calls(*pairs):
-    return said(tool_calls=[{"function": {"name": n, "arguments": a}} for n, a in pairs])
+def calls(*pairs, finish="stop"):
+    made = [{"function": {"name": name, "arguments": given}} for name, given in pairs]
+    return said(finish=finish, tool_calls=made)
 
 
 def fitting(**schema):
@@ -58,6 +59,9 @@ def embedded(*rows):
         (TOOLS | {"tool_choice": "required"}, said("No need."), "calls no tool"),
         (TOOLS, calls(("go", '{"city": 1}'), ("go", {"city": 2})), None),
         (TOOLS, calls(("go", '{"city": 1}'), ("fly", "{}")), "does not offer"),
+        (TOOLS, calls(("go", '{"city": 1}'), finish="length"), "may be incomplete"),
+        ({"prompt": ["a", "b"]}, said("A"), "1 of 2 choices"),
+        ({"prompt": [1, 2]}, said("A"), None),
         (TOOLS, calls(("go", "")), "'city' is a required"),
         (TOOLS, calls(("go", '{"city": ')), "not valid JSON"),
         (TOOLS | {"tool_choice": "none"}, calls(("go", '{"city": 1}')), "does not offer"),

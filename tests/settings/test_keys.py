@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_batchgpu.settings.schema import Settings
+from pytest_batchgpu.settings.schema import Prompt, Settings
 from pytest_batchgpu.settings.secrets import Redactor, api_key
 from pytest_batchgpu.text import one_line
 from tests.fakes.scripted import chat
@@ -59,3 +59,10 @@ def test_no_file_of_a_job_holds_a_key_that_an_error_repeats(project, scripted):
     printed = project.batchgpu(*job, env={"BATCHGPU_API_KEY": KEY}).expect(1).output
     saved = "".join(file.read_text() for file in project.path.iterdir())
     assert ("Zq81" in printed + saved, "Refused. ***" in saved) == (False, True)
+
+
+def test_a_password_in_the_url_of_the_examples_is_hidden():
+    settings = Settings(prompt=Prompt(examples=f"https://me:{KEY[:7]}@files.example/a.jsonl"))
+    redact = Redactor(settings)
+    assert redact.settings(settings).prompt.examples == "https://***@files.example/a.jsonl"
+    assert redact(f"It was {KEY[:7]}.") == "It was ***."

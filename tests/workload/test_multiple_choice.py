@@ -75,3 +75,18 @@ def test_other_columns_and_a_template_of_ones_own_stay_as_they_are(project, opti
 )
 def test_the_letter_in_an_answer(output, letter):
     assert letter_in(output) == letter
+
+
+def test_worked_examples_answer_with_letters_too(project):
+    rows = [{"question": f"E{n}?", "choices": COLOURS, "answer": n} for n in range(3)]
+    prompt = {"examples": str(project.write("examples.jsonl", rows))}
+    workload = load(project, {"choices": COLOURS}, [0, 1, 2], prompt=prompt)
+    assert [example.answer for example in workload.prompter.examples] == ["A", "B", "C"]
+
+
+def test_an_option_that_the_first_row_lacks_is_shown_in_the_others(project):
+    two = {"question": "Q?", "A": "red", "B": "green", "answer": "A"}
+    file = project.write("d.jsonl", [two, two | {"C": "blue", "answer": "C"}])
+    workload = load_workload(validate({"dataset": str(file)}))
+    [second] = [record for record in workload if record.id == "1"]
+    assert "C. blue" in workload.request(second)["messages"][0]["content"]

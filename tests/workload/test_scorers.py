@@ -22,6 +22,7 @@ def score(name, output, gold, **options):
         ("exact", "paris", "Paris", ("paris", False)),
         ("json", '```json\n{"b": 1, "a": 2}\n```', '{"a":2, "b":1}', ('{"a":2,"b":1}', True)),
         ("json", '{"a": [200.0, 2e1]}', '{"a": [200, 20]}', ('{"a":[200,20]}', True)),
+        ("json", '{"a": "<think>"}', '{"a": "<think>"}', ('{"a":"<think>"}', True)),
         ("json", '{"a": 1}', '{"a": true}', ('{"a":1}', False)),
         ("json", '{"a": ', None, (None, None)),
         ("lm-eval-strict", "#### 1,600.", "so #### 1,600", ("1600", True)),
@@ -67,8 +68,9 @@ def test_a_schema_that_refers_to_nothing_is_an_input_error(tmp_path, target):
 def test_a_users_function_must_say_true_or_false(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "def ends(o, a):\n    return o.endswith(a)\ndef vague(o, a):\n    return 'wrong'\n"
-    (tmp_path / "own_scorers.py").write_text(code)
+    (tmp_path / "own_scorers.py").write_text(code + "def names(o, a):\n    return a in o\n")
     assert score("own_scorers:ends", "a cat", "cat") == ("a cat", True)
+    assert score("own_scorers:names", "<think>A cat?</think> A dog.", "cat") == ("A dog.", False)
     with pytest.raises(InputError, match="returned 'wrong'"):
         score("own_scorers:vague", "a cat", "cat")
 

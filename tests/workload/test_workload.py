@@ -135,11 +135,19 @@ def test_a_bad_row_is_left_out_and_named_with_its_place(project, rows, message):
     assert re.search(message, "\n".join(workload.notes))
 
 
-def test_practice_problems_differ_nest_and_stretch():
+def test_practice_problems_differ_and_nest():
     many = practice_records(20_000)
     assert len({record.question for record in many}) == 20_000
     assert all(parse_gold(record.answer) > 0 for record in many)
     assert practice_records(10) == many[:10] != practice_records(10, seed=1)
-    [long] = practice_records(1, length=5000)
-    assert len(long.question) >= 5000
-    assert (long.question.endswith(many[0].question), long.answer) == (True, many[0].answer)
+
+
+@pytest.mark.parametrize("columns", [("instruction", "text"), ("text", "question")])
+def test_the_gold_answer_is_never_taken_for_the_prompt(project, columns):
+    prompt, gold = columns
+    file = project.write("d.jsonl", [{prompt: "Add 2 and 2.", gold: "4"}])
+    settings = {"dataset": str(file), "data": {"answer_field": gold}}
+    with pytest.raises(InputError, match="both the prompt and the gold answer"):
+        load_workload(validate(settings))
+    settings["data"]["prompt_field"] = prompt
+    assert load_workload(validate(settings)).records[0].question == "Add 2 and 2."

@@ -20,9 +20,10 @@ class _Response(Struct):
 def request(tokens: Tokens) -> Body:
     prompt = [*tokens.prompt, *tokens.output]
     body = {"prompt": prompt, "echo": True, "logprobs": tokens.width, "max_tokens": 1}
-    return (
-        body | {"temperature": 0} | ({"return_tokens_as_token_ids": True} if tokens.drawn else {})
-    )
+    body["temperature"] = 0
+    if tokens.drawn:
+        body["return_tokens_as_token_ids"] = True
+    return body
 
 
 def scores_in(response: bytes, tokens: Tokens) -> list[TokenScore] | None:

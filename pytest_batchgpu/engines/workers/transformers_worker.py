@@ -198,7 +198,8 @@ class Worker:
         for each in batch:
             if not each.done:
                 each.done = True
-                self.channel.refuse(each.request, failure)
+                cause = f"{type(failure).__name__}: {failure}"
+                self.channel.answer(each.request, status=500, error=cause)
 
     def advance(self, generation: Generation, generated: list[int]) -> None:
         generation.first_token_at = generation.first_token_at or time.monotonic()
