@@ -18,7 +18,9 @@ class Adapters:
         self._authors = {(pair.asked, pair.before): pair.model for pair in pairs}
         self._totals = Counter(pair.model for pair in pairs)
         self._users: dict[str, Counter[str | None]] = defaultdict(Counter)
-        for pair in pairs if len(self._totals) > 1 else ():
+        if len(self._totals) < 2:
+            return
+        for pair in pairs:
             for word in self._words[pair.id]:
                 self._users[word][pair.model] += 1
 
@@ -34,8 +36,10 @@ class Adapters:
 
     def _only_user(self, word: str, pair: TextPair) -> str | None:
         """The pair's own control is left out, so that it is judged as its twin is."""
-        own = Counter({pair.model: word in self._words.get(pair.id, ())})
-        match list((self._users.get(word, Counter()) - own).items()):
+        users = Counter(self._users.get(word))
+        if word in self._words.get(pair.id, ()):
+            users -= Counter([pair.model])
+        match list(users.items()):
             case [(model, count)] if count >= max(_AT_LEAST, _OFTEN * self._totals[model]):
                 return model
         return None

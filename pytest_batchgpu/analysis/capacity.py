@@ -35,13 +35,13 @@ def capacity_in(step: Step) -> Capacity:
         return Capacity(step.peak_in_flight, "harness")
     if load is None:
         return Capacity(None)
-    return _when_queuing(step, load) if _queued(load) else _without_a_queue(step, load)
+    return _when_queuing(step, load) if has_queued(load) else _without_a_queue(step, load)
 
 
 def needs_a_probe(step: Step) -> bool:
     """Whether the engine queued short of the batch size, in a way that a cap could explain."""
     load = step.load
-    if not (load and _promises_its_size(step) and _queued(load)):
+    if not (load and _promises_its_size(step) and has_queued(load)):
         return False
     return load.peak_running < step.batch_size and (_is_flat(load) or not _cache_was_full(load))
 
@@ -85,7 +85,7 @@ def _promises_its_size(step: Step) -> bool:
     return not step.arrival_rate and "batch_size" not in step.kind.opts_out
 
 
-def _queued(load: EngineLoad) -> bool:
+def has_queued(load: EngineLoad) -> bool:
     """One reading can catch a healthy engine still filling, so it takes two."""
     return load.queued_readings >= 2
 
@@ -140,7 +140,7 @@ def _is_flat(load: EngineLoad) -> bool:
 
 
 def _shows_a_cap(load: EngineLoad, size: int) -> bool:
-    under = _queued(load) and load.peak_running < size
+    under = has_queued(load) and load.peak_running < size
     return under and _is_flat(load) and not _cache_was_full(load)
 
 

@@ -38,7 +38,8 @@ def spread(drawn: Place, scored: Place) -> float:
     moves = [drawn.own - scored.own, *(drawn.listed[id_] - scored.listed[id_] for id_ in shared)]
     # A token that the rescoring does not list was at most as likely as the last that it does.
     # The answer's own token is listed however unlikely it is, so the very last may be that.
-    last = sorted([0, *scored.listed.values()])[min(1, len(scored.listed))]
+    ascending = sorted(scored.listed.values())
+    last = ascending[1] if len(ascending) > 1 else 0.0
     unlisted = [value - last for id_, value in drawn.listed.items() if id_ not in shared]
     return max(moves + unlisted) - min(moves)
 

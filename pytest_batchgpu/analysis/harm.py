@@ -71,8 +71,10 @@ class Harm:
         """Test that the mean is above ``tolerance``. It may be asked again after more records."""
         if self.mean <= tolerance:
             return 1.0
-        worst = tolerance + self.is_paired
-        return self._against_the_bets(1 / worst, tolerance) if worst else 0.0
+        lowest = -1 if self.is_paired else 0
+        if tolerance == lowest:  # Nothing is tolerated, so any harm is proof.
+            return 0.0
+        return self._against_the_bets(1 / (tolerance - lowest), tolerance)
 
     def chance(self, tolerance: float) -> float:
         """Return how often chance gives this much harm at a single look, if there is none."""

@@ -101,8 +101,10 @@ def measure_pace(step: Step, *, waves: bool, has_drained: bool = True) -> Measur
     # A bin that drew long answers by chance has a high mean of both, and the two cancel.
     written = np.maximum(1.0, [outcome.output_length for outcome in sample])
     found = find_trend(scatter, step.batch_size, _over_their_bins_mean(written, bins))
-    if trend := found if found and found.is_sure else None:
-        between_block_error = trend.residual_error
+    trend = None
+    if found and found.is_sure:
+        trend = found
+        between_block_error = found.residual_error
     elif found and found.has_slowed:  # Take it to stay as slow as it was in the last third.
         means *= max(1, scatter[-(len(sample) // 3) :].mean())
 

@@ -13,7 +13,7 @@ _WELL_ENOUGH = 0.0125
 """The relative standard error of the pace."""
 _SHARE_OF_THE_NIGHT = 0.1
 _LONG_ENOUGH_S = 20.0
-"""A soak for a night lasts for one of these at least, so that a trend can show."""
+"""A forecast's soak runs for this share of the night, or this long, so that a trend can show."""
 _MOST_SHARE = 1 / 4
 _MOST_SHARE_IF_SLOWING = 1 / 2
 """Past this share of the night, a surer forecast is not worth its time."""

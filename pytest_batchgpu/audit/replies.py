@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pytest_batchgpu.files.cells import as_json, unescaped
 from pytest_batchgpu.routes import endings
 from pytest_batchgpu.routes.answer import Answer, Choice
-from pytest_batchgpu.routes.choices import tools_of
+from pytest_batchgpu.routes.choices import choices_asked_for, tools_of
 from pytest_batchgpu.routes.exchange import Body, Reply, Request, objects_in
 from pytest_batchgpu.routes.reader import read, set_fault
 from pytest_batchgpu.routes.table import CHAT
@@ -91,7 +91,7 @@ class Replies:
         """
         request = self.request
         is_one_text = "input" not in request or "text" in request
-        if not is_one_text or tools_of(request) or request.get("n") not in (None, 1):
+        if not is_one_text or tools_of(request) or choices_asked_for(request) != 1:
             request = {}
         ending = None if (finish_reason or "").lower() in endings.CALLS_A_TOOL else finish_reason
         return self._judged(request, Choice(unescaped(cell), finish_reason=ending))

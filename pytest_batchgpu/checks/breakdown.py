@@ -29,7 +29,7 @@ class Subset(NamedTuple):
     outcomes: list[Outcome]
 
     def is_right(self, outcome: Outcome) -> bool | None:
-        """None if the outcome's gold answer lacks this subset."""
+        """None if the outcome's gold answer lacks this field or class."""
         return _MARKS[self.kind](outcome).get(self.name)
 
     @property
@@ -85,8 +85,9 @@ def floors_met(stage: StageEvidence, step: Step) -> Iterator[Part]:
             own = structs.replace(
                 step, outcomes=subset.outcomes, ids=[o.id for o in subset.outcomes]
             )
-            if not rule.meets(subset.accuracy):
-                yield share_within(stage, own, rule, subset.correct, len(subset.outcomes))
+            found = share_within(stage, own, rule, subset.correct, len(subset.outcomes))
+            if found.is_near_limit or not rule.meets(subset.accuracy):
+                yield found
             yield from share_in_stretches(step, rule)
 
 

@@ -163,8 +163,12 @@ def _claim(stage: StageEvidence) -> tuple[int | None, str]:
             f"Stage {stage.number} {passed}. The engine held {found.held} of its {size} records at"
             f" once (limited by: {found.limited_by})."
         )
-    is_paced = stage.main.arrival_rate is not None
-    shown = shown_at_once(stage.main) if found.held is None else found.held if is_paced else size
+    if found.held is None:
+        shown = shown_at_once(stage.main)
+    elif stage.main.arrival_rate is not None:
+        shown = found.held
+    else:
+        shown = size
     if shown < NEARLY_FULL * size:
         return shown, (
             f"Stage {stage.number} {passed}. Only {shown} of its {size} records were shown to run"

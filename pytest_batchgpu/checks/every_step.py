@@ -7,7 +7,7 @@ from msgspec import structs
 
 from pytest_batchgpu.checks.findings import Finding, Part
 from pytest_batchgpu.checks.judge import SELDOM, Judge
-from pytest_batchgpu.checks.verdicts import across_steps, all_of, caveat
+from pytest_batchgpu.checks.verdicts import across_steps, all_of, caveat, prefixed
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Step
 from pytest_batchgpu.evidence.verdict import Verdict
@@ -39,10 +39,10 @@ def judge_steps(
     verdict = across_steps(steps, judge.each(list(map(parts_of, steps))))
     if main is stage.main or verdict.verdict != "pass":
         return verdict
-    return all_of([verdict, _undiluted(judge, rules(stage.main))])
+    return all_of([verdict, undiluted(judge, rules(stage.main))])
 
 
-def _undiluted(judge: Judge, parts: Iterable[Part]) -> Verdict:
+def undiluted(judge: Judge, parts: Iterable[Part]) -> Verdict:
     """Judge the main step alone. A fault of sustained load need not recur in a short round."""
     findings = [
         replace(part, is_past_limit=False, is_near_limit=False)
@@ -51,10 +51,10 @@ def _undiluted(judge: Judge, parts: Iterable[Part]) -> Verdict:
     ]
     alone = replace(judge, decided_later=True)(findings or [caveat()])
     if alone.failed:
-        message = f"Without the answers that were gathered: {alone.message}"
-        return structs.replace(alone, message=message, wants=[])
+        return structs.replace(prefixed("Without the answers that were gathered", alone), wants=[])
     # State its own bound if chance seldom gives its harm, unless that would widen a set margin.
     stated = [f for f in findings if f.margin and f.margin.asked_in(judge.limits) is None]
     suspicious = [f for f in stated if not f.is_limit and f.chance() <= SELDOM]
+    suspicious.sort(key=lambda each: each.bound)  # Of one margin's bounds, the widest stays.
     bounds = {each.margin.name: each.bound for each in suspicious if each.margin}
     return Verdict(verdict="pass", message="", bounds=bounds)

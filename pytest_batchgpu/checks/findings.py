@@ -38,7 +38,7 @@ class Finding:
     wider_bound: float | None = None
     """In place of the harm's own bound, for a measure that cannot see every case."""
     looks: int = 1
-    """It is the worst of so many."""
+    """How many tests it is the worst of. Its level is divided by this."""
     is_quiet: bool = False
     """A pass is not worth a line."""
     wants: Want | None = None
@@ -55,7 +55,7 @@ class Finding:
         return max(self.harm.chance(self.tolerance), self._by_the_control())
 
     def suspicion(self) -> float:
-        """Return its chance if the control's rate were exact, as more controls could make it."""
+        """Return its chance if the control's rate were exact: what more controls could show."""
         return self.harm.chance(max(self.tolerance, self.control.mean if self.control else 0))
 
     def times(self, factor: float) -> "Finding":

@@ -98,7 +98,9 @@ class Judge:
     def _budget_for(self, finding: Finding) -> float:
         if finding.is_limit:
             return self.limits.false_alarm_rate
-        return (finding.margin and finding.is_claimed and self.level_of_bounds) or self.level
+        if finding.margin and finding.is_claimed and self.level_of_bounds:
+            return self.level_of_bounds
+        return self.level
 
     def _decide(self, found: Finding, level: float) -> Verdict:
         """Take the first row that fits in the table of docs/concepts.md."""
@@ -176,6 +178,7 @@ class Judge:
     def _what_settles(self, found: Finding, level: float) -> str:
         """Say how many records would decide it, at the same rates."""
         margin = found.margin.size_in(self.limits) if found.margin else -1
+        # How much wider the bound is, for the harm that the measure cannot see.
         unseen = found.bound / max(found.harm.most(), 1e-9)
         records = float(found.harm.records)
         while (records := 1.2 * records) < _MOST_RECORDS:

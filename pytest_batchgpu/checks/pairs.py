@@ -112,8 +112,10 @@ def sampled_pairs(stage: StageEvidence, step: Step) -> list[Pair]:
     Numbers can be compared only for the very same prompt, without a lap's tag. A record that was
     gathered again keeps its first answer, so that a repeat cannot cover up a bad one.
     """
-    last = 1 if step.kind.repeats_records else -1
-    in_order = sorted(step.outcomes, key=lambda outcome: last * (outcome.lap or 0))
+    # The dict keeps each record's last entry: a soak's last lap, or else the first answer.
+    in_order = sorted(
+        step.outcomes, key=lambda o: o.lap or 0, reverse=not step.kind.repeats_records
+    )
     latest = {
         pair.after.record_id: pair
         for pair in map(pairing(stage, step), in_order)

@@ -13,9 +13,12 @@ _MANY_ANSWERS = 0.25
 _WHERE_TO_LOOK = "Look at the server's sampling defaults, and at any gateway before it."
 
 
-def as_asked(draws: Draws, *, is_quiet: bool) -> Iterator[Finding]:
-    """A greedy answer may stray under load for other reasons, so that needs ``is_quiet``."""
-    if draws.strayed and is_quiet:
+def as_asked(draws: Draws, *, at_the_smallest_batch: bool) -> Iterator[Finding]:
+    """Yield the ways in which the draws depart from their requests.
+
+    Under load a greedy answer may stray for other reasons, so there that does not count.
+    """
+    if draws.strayed and at_the_smallest_batch:
         yield Finding(
             harm=Harm.among(draws.strayed, draws.greedy),
             tolerance=_MANY_ANSWERS,

@@ -78,7 +78,7 @@ def share_within(
     unproven = [] if rule.meets(share) or is_exact or can_wait else [claim]
     harm = Harm.among(total - count if rule.is_floor else count, total, step.records)
     hardness = 0.0
-    if step.kind.hard_records and not rule.in_bursts:
+    if step.kind.hard_records and not rule.in_bursts and rule.tolerance > 0:
         harm, hardness = _beside_the_main_step(stage.main, step, rule)
     return Finding(
         harm=harm,

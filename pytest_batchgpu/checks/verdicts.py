@@ -126,6 +126,10 @@ def all_of(verdicts: Iterable[Verdict]) -> Verdict:
     )
 
 
+def prefixed(where: str, verdict: Verdict) -> Verdict:
+    return structs.replace(verdict, message=f"{where}: {verdict.message}")
+
+
 def each_step(stage: StageEvidence, check: Callable[[Step], Verdict]) -> Verdict:
     """Apply ``check`` to every step that the gate judges, and combine the verdicts.
 
@@ -140,7 +144,7 @@ def across_steps(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> Verdict:
     judged = list(zip(steps, verdicts, strict=True))
     [main] = [verdict for step, verdict in judged if step.kind is MAIN]
     others = [
-        structs.replace(verdict, message=f"In the {step.label}: {verdict.message}")
+        prefixed(f"In the {step.label}", verdict)
         for step, verdict in judged
         if step.kind is not MAIN
         and (verdict.failed or (verdict.verdict == "pass" and main.verdict == "skip"))

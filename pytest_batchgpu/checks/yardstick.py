@@ -24,12 +24,14 @@ class Yardstick:
         self,
         controls: Sequence[TextPair],
         healthy: Sequence[TextPair],
-        readings: Mapping[str, Extractor],
+        extractors: Mapping[str, Extractor],
     ) -> None:
         """``controls`` show what answers are like. ``healthy`` are pairs from a healthy engine."""
         self._spoiled = flag_for(controls, [])
         self._spoiled_or_relabelled = flag_for(controls, healthy)
-        self._readings = {name: read for name, read in readings.items() if _keeps(read, healthy)}
+        self._extractors = {
+            name: read for name, read in extractors.items() if _keeps(read, healthy)
+        }
 
     def spoiled(self, pair: TextPair) -> str | None:
         """Say what is wrong with the later answer, if no harmless noise does that."""
@@ -43,7 +45,7 @@ class Yardstick:
             return None
         if fault := self._spoiled_or_relabelled(pair):
             return fault
-        for name, read in self._readings.items():
+        for name, read in self._extractors.items():
             if not sketch_in(pair.before) and read(pair.before) != read(pair.after):
                 return f"changed in {name}"
         return None

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from pytest_batchgpu.audit.envelopes import reports_a_failure
 from pytest_batchgpu.audit.outputs import OutputRow
-from pytest_batchgpu.audit.replies import RowState
+from pytest_batchgpu.audit.replies import Replies, RowState
 from pytest_batchgpu.audit.tally import Audit, Tally
 from pytest_batchgpu.crash.operations import SCRATCH
 from pytest_batchgpu.crash.output import Contents
@@ -52,7 +52,10 @@ def inspect_output(
     for file, result in contents.rows:
         id_ = tally.own_spelling(result.id)
         row = structs.replace(result.row, fields=contents.reader.beside_id(result.row))
-        if call_log and _reports(result, contents.reader.rule.added(result.row), id_, call_log):
+        rule = contents.rule_for(result)
+        if contents.given and rule.state(result.row, Replies()) is RowState.FAILED:
+            result = structs.replace(result, state=RowState.FAILED)
+        if call_log and _reports(result, rule.added(result.row), id_, call_log):
             reported.add(id_)
             continue
         if call_log and not result.failed and id_ in tally and id_ not in call_log.delivered:

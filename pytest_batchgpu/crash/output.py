@@ -1,15 +1,16 @@
 """Reads a job's output, by the audit's readers or the user's, and tears it as a power cut would."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_batchgpu.audit.answers import AnswerRule
 from pytest_batchgpu.audit.outputs import OutputReader, OutputRow, data_files
 from pytest_batchgpu.errors import InputError, locate
 from pytest_batchgpu.extensions import imported
-from pytest_batchgpu.files.row import Row
+from pytest_batchgpu.files.row import Row, is_blank
 from pytest_batchgpu.files.rows import suffix_of
 from pytest_batchgpu.settings.schema import Job
 from pytest_batchgpu.text import abbreviate
@@ -24,6 +25,18 @@ class Unreadable(Exception):
 class Contents(NamedTuple):
     rows: list[tuple[Path, OutputRow]]
     reader: OutputReader
+    given: Mapping[str, Row]
+    """The job's input rows, by id."""
+
+    def rule_for(self, result: OutputRow) -> AnswerRule:
+        """Return the rule by which cells that only repeat the row's input are no answer."""
+        given = self.given.get(result.id, Row("", {}))
+        copies = [
+            name.strip().lower()
+            for name, value in result.row.fields.items()
+            if not is_blank(value) and str(value) == str(given.get(name))
+        ]
+        return replace(self.reader.rule, given=copies)
 
 
 def users_reader(job: Job) -> UsersReader | None:
@@ -40,7 +53,9 @@ def users_reader(job: Job) -> UsersReader | None:
 
 
 class JobOutput:
-    def __init__(self, path: Path, job: Job, id_field: str | None, given: Collection[str]) -> None:
+    def __init__(
+        self, path: Path, job: Job, id_field: str | None, given: Mapping[str, Row]
+    ) -> None:
         self.path = path
         self._given = given
         self._fields = id_field, job.answer_field
@@ -57,7 +72,6 @@ class JobOutput:
 
     def read(self) -> Contents:
         reader = OutputReader(*self._fields)
-        reader.rule = replace(reader.rule, given=self._given)
         try:
             rows = list(self._rows(reader))
         except InputError as error:
@@ -68,7 +82,7 @@ class JobOutput:
                 f"No row with a field named {ids} was found in {abbreviate(filled, 3)}."
                 " Set job.id_field, or for another format, job.reader."
             )
-        return Contents(rows, reader)
+        return Contents(rows, reader, self._given)
 
     def tear(self) -> None:
         """Append half a line. SIGKILL keeps the page cache, so it never tears one."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_batchgpu.crash import file_tracing
 from pytest_batchgpu.crash.operations import SCRATCH, Follower
 from pytest_batchgpu.crash.proxy import Proxy
-from pytest_batchgpu.files.row import is_blank
+from pytest_batchgpu.files.row import Row
 from pytest_batchgpu.machine.child import Child, SpawnOptions, fill_command
 from pytest_batchgpu.settings.schema import Command, Settings
 from pytest_batchgpu.workload.record import Record
@@ -41,13 +41,9 @@ class JobUnderTest:
         return self.settings.job.id_field or (self.settings.data.id_field if self.rows else None)
 
     @property
-    def given_columns(self) -> set[str]:
-        """The columns of ``{rows}``, in lower case. A copy of one in the output is no answer."""
-        if not self.rows:
-            return set()
-        first = self.records[0]
-        filled = (name for name, value in first.fields.items() if not is_blank(value))
-        return {name.strip().lower() for name in filled if name != first.roles.answer}
+    def given_rows(self) -> dict[str, Row]:
+        """What ``{rows}`` holds, by id. A job may copy that to its output."""
+        return {record.id: record.row for record in self.records} if self.rows else {}
 
     def command_in(self, folder: Path) -> list[str]:
         values = {

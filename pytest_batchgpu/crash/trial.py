@@ -67,7 +67,7 @@ class TrialRun:
         self._options = options
         self._folder = Path(tempfile.mkdtemp(dir=job.input.parent))
         self._output = JobOutput(
-            self._folder / OUTPUT, job.settings.job, job.id_field, job.given_columns
+            self._folder / OUTPUT, job.settings.job, job.id_field, job.given_rows
         )
         self._watch = None if job.proxy else OutputWatch(self._output, self.progress)
         self._faults = Faults(job.settings.job.hang)

@@ -95,4 +95,4 @@ def _is_loopback(host: str) -> bool:
 
 
 def uses_local_gpus(settings: Settings) -> bool:
-    return uses_this_machine(settings) and settings.engine_args.get("device") != "cpu"
+    return uses_this_machine(settings) and named_arguments(settings).get("device") != "cpu"

@@ -11,6 +11,8 @@ from pytest_batchgpu.plan.steps import STEPS, StepKind
 
 
 class Marks(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """What an answer shows by itself, small enough to keep without its text."""
+
     prompt: int
     text: int
     """These two are hashes."""

@@ -1,4 +1,4 @@
-"""A child process whose whole tree ends when we do."""
+"""Child processes whose whole trees end when we do, with their commands and folders."""
 
 import asyncio
 import contextlib
@@ -163,6 +163,8 @@ def fill_command(command: str | Sequence[str], values: Mapping[str, object]) -> 
 
 
 class Workspace:
+    """The folders for the logs and temporary files of a session's children."""
+
     def __init__(self, logs: Path, temp: Path) -> None:
         self._logs = logs
         self._temp = temp

@@ -1,4 +1,4 @@
-"""One thread that samples for the whole session."""
+"""One thread that samples for the whole session, and one test's view of it."""
 
 import threading
 import time

@@ -36,13 +36,13 @@ class AskingAgain:
     """
 
     def __init__(
-        self, journal: Journal, rehearsal: Rehearsal, readings: Mapping[str, Extractor]
+        self, journal: Journal, rehearsal: Rehearsal, extractors: Mapping[str, Extractor]
     ) -> None:
         self._journal = journal
         self._healthy = rehearsal.steady_pairs
-        self._readings = readings
+        self._extractors = extractors
         pairs = rehearsal.healthy_pairs
-        then = Yardstick([pair._replace(after=pair.before) for pair in pairs], pairs, readings)
+        then = Yardstick([pair._replace(after=pair.before) for pair in pairs], pairs, extractors)
         rate = (
             healthy_rate(sum(bool(then.fault(pair)) for pair in pairs), len(pairs)) if pairs else 1
         )
@@ -80,7 +80,7 @@ class AskingAgain:
         # A real swap is seldom with a row that the yardstick knows, so the trial holds some out.
         held_out = pairs[::4] if len(pairs) == ROWS_TO_LEARN_FROM else []
         known = [pair for pair in pairs if pair not in held_out]
-        self._yardstick = Yardstick(known, self._healthy, self._readings)
+        self._yardstick = Yardstick(known, self._healthy, self._extractors)
         self._seen = share_of_swaps_seen(held_out or known, self._yardstick.fault)
         self._learned_from = len(done)
 

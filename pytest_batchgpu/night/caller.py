@@ -85,29 +85,29 @@ class Caller:
         self.redact = redact
         self.stopping = stopping
         self._servers = servers
-        self._kinds: defaultdict[tuple[str, str], _Health] = defaultdict(_Health)
+        self._health: defaultdict[tuple[str, str], _Health] = defaultdict(_Health)
         self.last_fault = ""
         self.outage: str | None = None
         """The fault of the latest probe, until a request succeeds again."""
 
     async def send(self, request: Request, *, after_a_429: bool = False) -> Call:
-        kind = self._kind_of(request)
+        health = self._health_of(request)
         sent_at = time.monotonic()
-        kind.in_flight += 1
+        health.in_flight += 1
         try:
             reply = _reject_if_too_deep(await self.engine.send(request))
         finally:
-            kind.in_flight -= 1
+            health.in_flight -= 1
         answer = self.models.read(request, reply)
         call = Call(request, reply, answer, time.monotonic(), self._servers.get(reply.replica))
         if after_a_429 and reply.status != RATE_LIMITED:
-            kind.relented_at = call.ended_at
+            health.relented_at = call.ended_at
         if answer.fault is None:
-            kind.last_good = request
-            kind.up_at = max(kind.up_at, sent_at)
+            health.last_good = request
+            health.up_at = max(health.up_at, sent_at)
             self.outage = None
             return call
-        kind.failures[reply.status].append(call.ended_at)
+        health.failures[reply.status].append(call.ended_at)
         self.last_fault = answer.fault = self.redact(answer.fault)
         if reply.status == _UNAUTHORIZED:
             raise EngineError(f"The server refused the key: {answer.fault}.")
@@ -115,54 +115,57 @@ class Caller:
 
     def was_a_burst(self, failed: Call, own: int) -> bool:
         """Whether other requests lately failed as this did. ``own`` failures were its record's."""
-        recent = self._kind_of(failed.request).failures[failed.reply.status]
+        recent = self._health_of(failed.request).failures[failed.reply.status]
         return sum(at > failed.ended_at - _LONGEST_WAIT_S for at in recent) - own >= _BURST
 
     async def server_was_down(self, failed: Call) -> bool:
         """Wait for a witness after a failure. Return whether a probe failed before one came."""
-        kind = self._kind_of(failed.request)
+        health = self._health_of(failed.request)
         pause_s = _POLL_S
-        async with kind.probing:
-            while kind.up_at < failed.ended_at and not self.stopping.is_set():
-                if kind.in_flight and time.monotonic() - failed.ended_at < _LONGEST_WAIT_S:
+        async with health.probing:
+            while health.up_at < failed.ended_at and not self.stopping.is_set():
+                if health.in_flight and time.monotonic() - failed.ended_at < _LONGEST_WAIT_S:
                     await asyncio.sleep(_POLL_S)
-                elif probe := await self._probe(kind, failed):
-                    self._stop_unless_retryable(kind, probe)
+                elif probe := await self._probe(health, failed):
+                    self._stop_unless_retryable(health, probe)
                     self.outage = probe.answer.fault
                     pause_s = min(_LONGEST_PAUSE_S, 2 * pause_s)
                     await self.pause(max(pause_s, probe.reply.retry_after_s or 0))
-        return kind.up_at < failed.ended_at or kind.down_at > failed.ended_at
+        return health.up_at < failed.ended_at or health.down_at > failed.ended_at
 
     async def others_were_limited(self, limited: Call, since: float) -> bool:
         """Whether requests that the server can answer have got a 429 too, since that time.
 
         Other records' answers are no witness here: under a rate limit, some always get through.
         """
-        kind = self._kind_of(limited.request)
-        async with kind.probing:
-            if max(kind.relented_at, kind.down_at) < since and kind.probed_at < limited.ended_at:
-                await self._probe(kind, limited)
-        return max(kind.relented_at, kind.down_at) >= since
+        health = self._health_of(limited.request)
+        async with health.probing:
+            if (
+                max(health.relented_at, health.down_at) < since
+                and health.probed_at < limited.ended_at
+            ):
+                await self._probe(health, limited)
+        return max(health.relented_at, health.down_at) >= since
 
     async def pause(self, seconds: float) -> None:
         """Sleep, but no longer than until the job is stopping."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.stopping.wait(), seconds)
 
-    async def _probe(self, kind: _Health, failed: Call) -> Call | None:
+    async def _probe(self, health: _Health, failed: Call) -> Call | None:
         """Find out whether the server works. If it does not, return the probe that shows that."""
         sent_at = time.monotonic()
-        if probe := await self._failed_probe(kind, failed):
-            kind.down_at = time.monotonic()
+        if probe := await self._failed_probe(health, failed):
+            health.down_at = time.monotonic()
         else:
-            kind.probed_at = sent_at
-            kind.up_at = max(kind.up_at, sent_at)
+            health.probed_at = sent_at
+            health.up_at = max(health.up_at, sent_at)
         return probe
 
-    async def _failed_probe(self, kind: _Health, failed: Call) -> Call | None:
+    async def _failed_probe(self, health: _Health, failed: Call) -> Call | None:
         """Repeat a request that once succeeded, or else send the least that a server answers."""
-        if kind.last_good:
-            probe = await self.send(kind.last_good)
+        if health.last_good:
+            probe = await self.send(health.last_good)
             # Under sampling, an answer that was once valid need not be so again.
             return None if probe.answer.fault is None or _is_chance(probe.answer) else probe
         path = failed.request.path
@@ -178,22 +181,22 @@ class Caller:
         if probe.reply.status == RATE_LIMITED:  # Each model can have a limit of its own.
             return probe
         # A server that has never taken this kind, and takes another, simply lacks this one.
-        for other in self._kinds.values():
+        for other in self._health.values():
             if other.last_good:
                 works = (await self.send(other.last_good)).answer.fault is None
                 return None if works else probe
         return probe
 
-    def _stop_unless_retryable(self, kind: _Health, probe: Call) -> None:
+    def _stop_unless_retryable(self, health: _Health, probe: Call) -> None:
         fault = probe.answer.fault
         if probe.reply.status == _FORBIDDEN:
             raise EngineError(f"The server refused the key ({fault}). {HOW_TO_GIVE_A_KEY}.")
         is_another = probe.answer.model and not self.models.has_answered(probe.request.body)
-        if is_another and len(kind.failures[200]) >= _ALWAYS:
+        if is_another and len(health.failures[200]) >= _ALWAYS:
             raise EngineError(f"No reply is from the job's model: {fault}.")
 
-    def _kind_of(self, request: Request) -> _Health:
-        return self._kinds[request.path, str(request.body.get("model"))]
+    def _health_of(self, request: Request) -> _Health:
+        return self._health[request.path, str(request.body.get("model"))]
 
 
 def _is_chance(answer: Answer) -> bool:

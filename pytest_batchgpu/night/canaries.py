@@ -25,7 +25,7 @@ class Canaries:
     """Flags a canary that is spoiled beside its rehearsed answer, or wrong where that was right."""
 
     def __init__(
-        self, rehearsal: Rehearsal, settings: Settings, readings: Mapping[str, Extractor]
+        self, rehearsal: Rehearsal, settings: Settings, extractors: Mapping[str, Extractor]
     ) -> None:
         main = rehearsal.stage.main
         answered = {outcome.id: outcome for outcome in main.answered}
@@ -35,7 +35,7 @@ class Canaries:
         self.requests = [(each.id, request_for(each.body)) for each in saved]
         controls = rehearsal.answers([answered[id_] for id_, _ in self.requests])
         self._controls = {pair.id: pair for pair in controls}
-        self._yardstick = Yardstick(controls, rehearsal.steady_pairs, readings)
+        self._yardstick = Yardstick(controls, rehearsal.steady_pairs, extractors)
         self._scorer = _scorer_of(rehearsal, settings)
         # A run saves only the start of a long gold answer. A right answer's reading is all of it.
         read = reader_of(rehearsal.scorer, settings.scoring)

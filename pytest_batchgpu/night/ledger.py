@@ -140,7 +140,7 @@ class Ledger:
     @property
     def seen(self) -> float:
         """The share of bad rows that the checks notice."""
-        return self._cases()[0].seen
+        return min(self._cases(), key=self._most_not_caught).seen
 
     @property
     def share(self) -> float:
@@ -175,13 +175,9 @@ class Ledger:
 
     def most_bad(self) -> int:
         """Return the most rows that can be bad, at 95% confidence, once none is ``unchecked``."""
-        rows = self._progress.totals.done
         still_bad = sum(check.fault is not None for check in self.current.values())
-        unknown = min(
-            presumed + most_missed(len(self.caught) + presumed, self.share * seen, rows)
-            for presumed, seen in self._cases()
-        )
-        return min(rows, still_bad + unknown)
+        not_caught = min(map(self._most_not_caught, self._cases()))
+        return min(self._progress.totals.done, still_bad + not_caught)
 
     def has_shown_the_margin(self) -> bool:
         """Whether the bound is within the margin. The default margin always allows two rows."""
@@ -199,6 +195,10 @@ class Ledger:
             return [by_text]
         cleared = sum(check.tokens_disagree and not check.fault for check in checks)
         return [by_text, _Case(cleared, _mean_seen([c for c in checks if not c.tokens_disagree]))]
+
+    def _most_not_caught(self, case: _Case) -> int:
+        bad = len(self.caught) + case.presumed
+        return case.presumed + most_missed(bad, self.share * case.seen, self._progress.totals.done)
 
     def _restore(self, checks: list[Check]) -> None:
         wanted = np.array([check.key for check in checks], np.uint64)

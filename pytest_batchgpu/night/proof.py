@@ -29,7 +29,10 @@ def set_the_bound(status: Status, ledger: Ledger) -> None:
     status.bounds = Bounds(bad_records=bound)
     if not ledger.has_shown_the_margin():
         why = "Answers that were caught came out the same way again."
-        if ledger.seen < 1:
+        if doubted := sum(check.tokens_disagree for check in made):
+            rows = units.count(doubted, "checked row")
+            why = f"The tokens of {rows} did not fit their prompt or text, as after a swap."
+        elif ledger.seen < 1:
             why = (
                 f"By their text, only {units.share(ledger.seen)} of swapped rows would be noticed."
                 " An engine with token scores, such as vLLM, notices them all."

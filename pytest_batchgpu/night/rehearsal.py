@@ -27,6 +27,7 @@ from pytest_batchgpu.night.input import BatchInput
 from pytest_batchgpu.night.recipe import change_in
 from pytest_batchgpu.night.sources import Built
 from pytest_batchgpu.night.status import Rehearsed
+from pytest_batchgpu.routes.answer import CUT_OFF
 from pytest_batchgpu.routes.constraints import schema_of
 from pytest_batchgpu.routes.exchange import Request
 from pytest_batchgpu.routes.requests import LIMIT_FIELDS
@@ -73,7 +74,7 @@ class Rehearsal:
             forecast_s=self._forecast_s(lengths),
             records=total,
             requests=len(lengths),
-            cut_off_share=sum(each.finish_reason == "length" for each in step.outcomes) / total,
+            cut_off_share=sum(each.finish_reason == CUT_OFF for each in step.outcomes) / total,
             invalid_share=len(step.failed) / total,
         )
 

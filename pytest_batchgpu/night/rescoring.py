@@ -142,7 +142,8 @@ class Rescoring:
             ending = "".join(each.word for each in spelled[max(0, place - 10) : place + 1])
             return f'{max(margins):.3g} nats off, at the end of "{one_line(ending, 120)}"'
         if not spells("".join(each.word for each in spelled), text):
-            raise TokensDisagree
+            is_whole = len(spelled) >= len(kept.output)  # The engine may score only a part.
+            raise TokensDisagree if is_whole else CannotScore
         return None
 
     def _flags(self, margins: Sequence[float], tokens: Tokens) -> bool:

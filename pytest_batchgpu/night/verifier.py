@@ -63,17 +63,17 @@ class Verifier:
         self._level = spec.settings.limits.false_alarm_rate / 2 / spec.settings.replica_count
         self._looks = _SECOND_LOOKS * spec.settings.replica_count
         # The whole text is not held against a canary: the night's GPU may round in its own way.
-        readings: dict[str, Extractor] = {}
+        extractors: dict[str, Extractor] = {}
         if spec.read and spec.scorer != "exact":
-            readings["what the scorer reads"] = spec.read
-        self._canaries = Canaries(rehearsal, spec.settings, readings)
+            extractors["what the scorer reads"] = spec.read
+        self._canaries = Canaries(rehearsal, spec.settings, extractors)
         self.notes = []
         if not self._canaries.requests:
             self.notes.append(
                 "The rehearsal saved too few requests for canaries, so a fault that repeats itself"
                 " would go unseen."
             )
-        self._asking = AskingAgain(journal, rehearsal, readings | {"its text": str.strip})
+        self._asking = AskingAgain(journal, rehearsal, extractors | {"its text": str.strip})
         self._next_canaries = itertools.islice(
             itertools.cycle(self._canaries.requests), len(ledger.canaries), None
         )

@@ -5,7 +5,7 @@ import shutil
 
 from msgspec import structs
 
-from pytest_batchgpu.engines.devices import planned_devices, uses_this_machine
+from pytest_batchgpu.engines.devices import named_arguments, planned_devices, uses_this_machine
 from pytest_batchgpu.engines.driver import refuse_an_old_driver
 from pytest_batchgpu.engines.factory import with_an_engine
 from pytest_batchgpu.engines.table import engine_kind
@@ -67,5 +67,7 @@ def _with_a_model(settings: Settings, machine: GpuInfo) -> Settings:
         )
     memory = machine.gpus[0].memory_bytes or 0
     model = next(name for least, name in _MODELS if memory >= least)
-    arguments = {"max_model_len": 4096, **settings.engine_args}
+    arguments = settings.engine_args
+    if "max_model_len" not in named_arguments(settings):
+        arguments = {"max_model_len": 4096, **arguments}
     return structs.replace(settings, model=model, engine_args=arguments)

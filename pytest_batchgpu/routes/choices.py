@@ -16,7 +16,7 @@ BECAUSE_OF_A_CUT = ", because it was cut off: raise max_tokens"
 
 def fault_in(request: Body, choices: Sequence[Choice]) -> str | None:
     """Return why the choices are no answer, or None. An empty ``request`` asks for nothing."""
-    if len(choices) < (wanted := _choices_asked_for(request)):
+    if len(choices) < (wanted := choices_asked_for(request)):
         return f"the response holds {len(choices)} of {wanted} choices"
     for choice in choices:
         if fault := _fault_in_choice(request, choice):
@@ -35,7 +35,7 @@ def tools_of(request: Body) -> dict[str, Any]:
     return {str(tool["name"]): tool.get("parameters") for tool in tools if "name" in tool}
 
 
-def _choices_asked_for(request: Body) -> int:
+def choices_asked_for(request: Body) -> int:
     wanted = request["n"] if isinstance(request.get("n"), int) else 1
     match request.get("prompt"):
         case [str() | list(), *_] as prompts:  # A list of numbers is one prompt's tokens.

@@ -1,5 +1,6 @@
 """What the fixtures of one pytest session share. It is made when the first of them is used."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -57,10 +58,12 @@ class SessionState:
     @property
     def arguments(self) -> list[str]:
         """pytest's arguments without --gpu-out, for a command that repeats this run."""
+        words = list(map(str, self._config.invocation_params.args))
         given = [
-            a
-            for a in map(str, self._config.invocation_params.args)
-            if not a.startswith(("--gpu-out=", "--gpu-tuning="))
+            word
+            for before, word in itertools.pairwise(["", *words])
+            if "--gpu-out" not in (before, word.partition("=")[0])
+            and not word.startswith("--gpu-tuning=")
         ]
         return Redactor(self.settings).arguments(given)
 

@@ -1,4 +1,4 @@
-"""Finds the settings file, and lays command-line values over it."""
+"""Finds the settings file, lays command-line values over it, and detects CI."""
 
 import contextlib
 import os

@@ -168,6 +168,7 @@ def _as_if_ended(stage: StageEvidence) -> StageEvidence:
 
 
 def _repeats_may_differ(step: Step) -> bool:
+    """Whether asking again can add evidence: no record was repeated yet, or a repeat differed."""
     said = {(each.record_id, each.text_hash, each.good) for each in step.outcomes}
     return len(said) > step.records or len(step.ids) == step.records
 
@@ -178,6 +179,8 @@ def _times_answered(steps: Iterable[Step]) -> Counter[str]:
 
 @dataclass(frozen=True)
 class Rounds:
+    """Runs the rounds of a gathering on the warm engine."""
+
     context_for: Callable[[StepKind], StepContext]
     scorer: StageScorer
     deadline: float

@@ -85,7 +85,7 @@ def measure_prefill(
     if (grew := (padded.prompt_tokens or 0) - (plain.prompt_tokens or 0)) > 0:
         cost.chars_per_token = min(8.0, len(filler(chars, f"sizing {chars}")) / grew)
 
-    tokens = chars / (cost.chars(1000) / 1000)
+    tokens = chars / (cost.chars_per_token or CAUTIOUS_CHARS_PER_TOKEN)
     took = padded.latency_s - cost.fixed_s
     cost.per_token_s = took / tokens
     while 2 * tokens < room / 3 and took < patience_s:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from pytest_batchgpu.engines.protocol import Completion
 from pytest_batchgpu.rig.handle import TimedReply
+from pytest_batchgpu.routes.answer import CUT_OFF
 from pytest_batchgpu.routes.thoughts import began_in_a_thought, ends_in_a_thought
 
 _MOST_HELD = 32
@@ -42,10 +43,10 @@ class Thinking:
     def was_cut_off(self, answer: Completion) -> bool:
         """Whether the answer ran out of tokens before its thought ended."""
         opened = bool(self._opened_by_template)
-        return answer.finish_reason == "length" and ends_in_a_thought(answer.text, opened=opened)
+        return answer.finish_reason == CUT_OFF and ends_in_a_thought(answer.text, opened=opened)
 
     def _learn_from(self, answer: Completion) -> None:
         if began_in_a_thought(answer.text):
             self._opened_by_template = True
-        elif self._opened_by_template is None and answer.finish_reason not in (None, "length"):
+        elif self._opened_by_template is None and answer.finish_reason not in (None, CUT_OFF):
             self._opened_by_template = False

@@ -148,7 +148,9 @@ class StageScorer:
         step.unscored += refused
         # Only changed answers are scored. Scale the unchanged count by the share that was, to keep
         # the rate unbiased.
-        step.unchanged += same * (tried - refused) // tried if refused else same
+        if refused:
+            same = same * (tried - refused) // tried
+        step.unchanged += same
         self._stage.saved.scoring_s += self._now() - began
         return bool(sample)
 
@@ -200,7 +202,7 @@ class StageScorer:
         margins = token_margins(tokens, scores, kept.decoding)
         if step.kind is MAIN and self._stage.number == 1 and not kept.has_logprobs:
             self._of_the_first_step[kept.outcome.id] = scores
-        far = min(CLIP, LEAST_MAX_MARGIN[kept.has_logprobs])
+        far = min(CLIP, LEAST_MAX_MARGIN[kept.has_logprobs], self._stage.limits.max_margin or CLIP)
         if max(margins) > far and (again := self._engine.score([tokens])[0]):
             margins = where_they_agree(margins, token_margins(tokens, again, kept.decoding))
         if kept.has_logprobs:

@@ -30,7 +30,7 @@ class Guess(NamedTuple):
     why: str
 
 
-Proposals = dict[str, Guess]
+Guesses = dict[str, Guess]
 """By the setting's dotted name."""
 
 
@@ -67,7 +67,7 @@ class FirstRows:
         return labels if are_few and self.words_in(name) <= _PROSE_WORDS else []
 
 
-def propose(table: FirstRows, given: Settings, *, with_gold: bool = True) -> Proposals:
+def propose(table: FirstRows, given: Settings, *, with_gold: bool = True) -> Guesses:
     """Return settings for the table. Those that the user gave take precedence afterwards."""
     if isinstance(table.first.nested("body"), dict) and not given.data.prompt_field:
         return {}
@@ -86,7 +86,7 @@ def propose(table: FirstRows, given: Settings, *, with_gold: bool = True) -> Pro
     return found
 
 
-def _id(table: FirstRows) -> Proposals:
+def _id(table: FirstRows) -> Guesses:
     usual = table.header.name_of(ID_FIELDS)
     for name in [*filter(None, [usual]), *filter(_LIKE_AN_ID.search, table.cells)]:
         if table.is_an_id(name):
@@ -96,7 +96,7 @@ def _id(table: FirstRows) -> Proposals:
 
 def _gold(
     table: FirstRows, given: Settings, properties: dict[str, Any]
-) -> tuple[Proposals, list[str]]:
+) -> tuple[Guesses, list[str]]:
     """Return the settings for the first column that can be scored, and any labels that it has."""
     template = given.prompt.template
     shown = {table.header.name_of([name]) for name in Template(template or "").own_names}
@@ -146,7 +146,7 @@ def _is_a_label(field: object) -> bool:
     return isinstance(field, dict) and ("enum" in field or field.get("type") == "boolean")
 
 
-def _prompt(table: FirstRows, given: Settings, taken: set[str], instruction: str) -> Proposals:
+def _prompt(table: FirstRows, given: Settings, taken: set[str], instruction: str) -> Guesses:
     if Template(given.prompt.template or "").own_names:
         return {}
     found = {}

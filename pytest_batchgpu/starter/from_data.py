@@ -17,7 +17,7 @@ from pytest_batchgpu.settings.secrets import Redactor
 from pytest_batchgpu.settings.sources import override
 from pytest_batchgpu.settings.writing import assignment, inline, redacted_lines
 from pytest_batchgpu.starter import first_answers
-from pytest_batchgpu.starter.columns import FirstRows, Guess, Proposals, propose
+from pytest_batchgpu.starter.columns import FirstRows, Guess, Guesses, propose
 from pytest_batchgpu.text import one_line
 from pytest_batchgpu.workload.models import with_one_of
 from pytest_batchgpu.workload.preview import preview
@@ -67,7 +67,7 @@ class FromData:
             self._say(f"\n{preview(record.id, workload.request(record))}")
             if answer:
                 self._say(first_answers.shown(answer, record, workload))
-        if "data.prompt_field" in self._proposals and workload.prompter.template.is_bare:
+        if "data.prompt_field" in self._guesses and workload.prompter.template.is_bare:
             self._say("\nThe prompt asks for nothing yet. Add your instruction to prompt.template.")
         if plans:
             if cap and cap < wanted:
@@ -94,26 +94,26 @@ class FromData:
     def _names_an_engine(self) -> bool:
         return bool(self.settings.url or self.settings.model or self.settings.engine_command)
 
-    def _take(self, proposals: Proposals) -> None:
+    def _take(self, proposals: Guesses) -> None:
         given = dict(_dotted(msgspec.to_builtins(self._given)))
-        self._proposals = {key: each for key, each in proposals.items() if key not in given}
+        self._guesses = {key: each for key, each in proposals.items() if key not in given}
         self._apply()
         self._workload: Workload = load_workload(self.settings)
         workload = self._workload
         first = workload.records[0]
         if first.body is None and self._given.prompt.template is None:
             template = _with_its_column(workload.prompter.template.text, first)
-            self._proposals["prompt.template"] = Guess(template, "")
+            self._guesses["prompt.template"] = Guess(template, "")
         if workload.has_gold and self.settings.scorer is None:
             name = workload.scorer.version.split()[0]
-            self._proposals["scorer"] = Guess(name, "how an answer is read and compared")
+            self._guesses["scorer"] = Guess(name, "how an answer is read and compared")
         named = models_named(workload.records)
         if len(named) == 1 and not self._names_an_engine:
-            self._proposals["model"] = Guess(named[0], "the one that the requests name")
+            self._guesses["model"] = Guess(named[0], "the one that the requests name")
         self._apply()
 
     def _apply(self) -> None:
-        proposed = [assignment(key, each.value) for key, each in self._proposals.items()]
+        proposed = [assignment(key, each.value) for key, each in self._guesses.items()]
         self.settings = override(self._given, proposed)
 
     def _ask(self, batch_size: int) -> first_answers.FirstLook | None:
@@ -137,7 +137,7 @@ class FromData:
 
     def _lines(self, table: dict[str, Any]) -> Iterator[str]:
         for key, value in _dotted(table):
-            why = self._proposals.get(key, Guess(None, "")).why
+            why = self._guesses.get(key, Guess(None, "")).why
             if key != "prompt.template":
                 yield redacted_lines(key, value) + (f"  # {one_line(why)}" if why else "")
 

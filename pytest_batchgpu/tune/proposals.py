@@ -75,12 +75,12 @@ def _remedies(
 
 def _cap_while_still_growing(paces: list[Pace]) -> Pace | None:
     capped = next((pace for pace in paces if pace.limited_by == "max_num_seqs"), None)
-    halves = [pace.records_per_s for pace in paces if capped and 2 * pace.batch_size <= capped.held]
-    return (
-        capped
-        if capped and halves and capped.records_per_s > _STILL_GROWING * max(halves)
-        else None
-    )
+    if capped is None:
+        return None
+    halves = [pace.records_per_s for pace in paces if 2 * pace.batch_size <= capped.held]
+    if halves and capped.records_per_s > _STILL_GROWING * max(halves):
+        return capped
+    return None
 
 
 def _smaller_context(reference: CandidateRun) -> int | None:

@@ -98,7 +98,11 @@ class Search:
         settings = with_batch_size(leader.entrant.settings, size)
         tried, row = self._try(Entrant(name, settings, sweeps=False), reference, again=True)
         pace = tried.pace if tried and row.verdict == "pass" else None
-        if pace and not (doubt := _why_no_gain(leader.entrant, pace, reference, usual, Pace.beats)):
+        doubt = None
+        if tried and pace:
+            no_gain = _why_no_gain(leader.entrant, pace, reference, usual, Pace.beats)
+            doubt = _why_stale(tried, reference) or no_gain
+        if pace and not doubt:
             error = (row.gain or 0) * math.hypot(pace.error, usual.error)
             result.recommended = name
             result.gain = row.gain
@@ -114,7 +118,7 @@ class Search:
         result.reason = f"{name} seemed faster, but a second run did not confirm it."
         if row.verdict == "not tried":
             result.reason += " That run did not fit in time_budget: run the command again."
-        causes = [doubt] if pace else row.findings
+        causes = [doubt] if doubt else row.findings
         leader.row.findings += [f"In its second run: {cause}" for cause in causes]
         if row.verdict in ("fail", "changed"):
             leader.row.verdict = row.verdict

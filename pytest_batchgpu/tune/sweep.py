@@ -9,6 +9,7 @@ from pytest_batchgpu import units
 from pytest_batchgpu.analysis.capacity import REMEDIABLE, cap_in, capacity_in
 from pytest_batchgpu.analysis.pace import measure_pace
 from pytest_batchgpu.analysis.settling import Goal
+from pytest_batchgpu.checks.gates.latency import percentile_limits
 from pytest_batchgpu.errors import Dropped, EngineError
 from pytest_batchgpu.evidence.reader import read_run
 from pytest_batchgpu.evidence.run import Run
@@ -120,14 +121,18 @@ def pace_of(step: Step, settings: Settings) -> Pace:
     measured = measure_pace(step, waves=settings.feed == "waves") if step.answered else None
     capacity = capacity_in(step)
     waits = [outcome.wait_s for outcome in step.outcomes]
-    latencies = {50: limits.max_p50, 95: limits.max_p95, 99: limits.max_p99}
-    is_in_time = all(percentile(waits, p) <= limit for p, limit in latencies.items() if limit)
+    is_in_time = all(
+        (each.of(step.outcomes) or 0) <= most for each, most in percentile_limits(limits)
+    )
+    held = step.batch_size
+    if capacity.cap or capacity.limited_by:
+        held = capacity.cap or capacity.held or held
     return Pace(
         batch_size=step.batch_size,
         records_per_s=measured.records_per_s if measured else 0.0,
         error=measured.error if measured else 0.0,
         p99_s=finite(percentile(waits, 99)),
-        held=capacity.cap or (capacity.limited_by and capacity.held) or step.batch_size,
+        held=held,
         limited_by=capacity.limited_by,
         preemptions_per_record=(step.load.preemptions or 0) / total if step.load else 0.0,
         in_limits=is_in_time and len(step.failed) <= limits.max_error_rate * total,

@@ -9,7 +9,7 @@ from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.workload.answer_schema import read_schema
 from pytest_batchgpu.workload.bad_rows import BadRow
 from pytest_batchgpu.workload.dataset import FIRST_ROWS, Dataset
-from pytest_batchgpu.workload.multiple_choice import with_letters_for_gold
+from pytest_batchgpu.workload.multiple_choice import letter_in, with_letters_for_gold
 from pytest_batchgpu.workload.practice import practice_examples
 from pytest_batchgpu.workload.prompts import (
     CHOICE_TEMPLATE,
@@ -113,6 +113,11 @@ def _examples(settings: Settings, scored: Sequence[Record]) -> list[Record]:
                 f"{example.where}: this worked example is also scored, at {twin.where}."
                 " Take examples from other questions, such as the training split."
             )
-    if pool and pool[0].roles.options and is_answered_by_letter(prompt.template, settings):
+    has_letters = all(letter_in(str(example.answer)) for example in pool[:shots])
+    if (
+        not has_letters
+        and pool[0].roles.options
+        and is_answered_by_letter(prompt.template, settings)
+    ):
         pool = with_letters_for_gold([each for each in pool if each.answer is not None])
     return pool[:shots]

@@ -11,7 +11,7 @@ from pytest_batchgpu.analysis.settling import Goal, Settling
 from pytest_batchgpu.evidence.tuning import Pace
 from pytest_batchgpu.settings.schema import Settings
 from pytest_batchgpu.tune.sweep import climb, pace_of
-from tests.evidence import finished_step, outcome
+from tests.evidence import finished_step, last_stage, outcome
 
 
 def step_of(times, size, held=None, pause_s=0):
@@ -92,3 +92,9 @@ def test_the_climb_ends_at_the_best_size_within_the_limits(engine, best, trials)
 
     assert climb(measure(32), measure, 500).batch_size == best
     assert tried[1:] == trials
+
+
+@pytest.mark.parametrize(("limit", "in_limits"), [(1, False), (3, True)])
+def test_a_sweep_goes_by_every_limit_of_the_latency_gate(limit, in_limits):
+    stage = last_stage(lambda *_: {"ttft_s": 2, "latency_s": 4}, gates={"max_ttft_p95": limit})
+    assert pace_of(stage.main, stage.run.settings).in_limits == in_limits

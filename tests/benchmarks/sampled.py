@@ -204,7 +204,7 @@ async def draws(log):
             bodies = [request(asked | sent, n) for n in range(250)]
             for answer in await asyncio.gather(*map(engine.complete, bodies)):
                 count_draws(found, answer.tokens, answer.tokens.drawn, Decoding.of(asked, {}))
-            findings = list(as_asked(found, is_quiet=True))
+            findings = list(as_asked(found, at_the_smallest_batch=True))
             verdict = JUDGE(findings)
             print(
                 name, verdict.verdict, verdict.message, [f.chance() for f in findings], flush=True

@@ -64,6 +64,13 @@ def test_long_prompts_without_controls_are_not_held_to_the_floor_and_are_listed(
     assert "Accuracy is 75.0%" in verdict.unproven[0]
 
 
+def test_long_prompts_without_controls_are_held_to_a_limit_of_zero():
+    stage = last_stage(stage=stages((1000, 60), rehearse=True), gates={"max_truncated": 0})
+    positions = [*range(2000, 2015), *range(100, 145)]
+    add_step(stage, "long_inputs", positions, lambda n: HARD if n < 15 else {})
+    assert "In the long_inputs step" in checks.truncation(stage).message
+
+
 def test_the_remainder_may_be_as_slow_as_the_main_steps_first_batch():
     burst = {"latency_s": 3.0}
     plan = stages((2000, 60), rehearse=True)

@@ -8,13 +8,15 @@ import pytest
 from pytest_batchgpu import checks
 from pytest_batchgpu.analysis.harm import Harm
 from pytest_batchgpu.checks.compare import compare
+from pytest_batchgpu.checks.every_step import undiluted
 from pytest_batchgpu.checks.findings import Finding
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.measures.definition import Terms
 from pytest_batchgpu.checks.verdicts import all_of, decide
 from pytest_batchgpu.evidence.answers import Answers
-from pytest_batchgpu.evidence.bounds import ACCURACY_DROP
+from pytest_batchgpu.evidence.bounds import ACCURACY_DROP, BAD_RECORDS
 from pytest_batchgpu.evidence.steps import Transcript
+from pytest_batchgpu.evidence.summary import baseline_of
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.routes.sketch import sketch_of
 from pytest_batchgpu.settings.schema import Limits
@@ -99,6 +101,29 @@ def test_clean_answers_that_were_gathered_do_not_dilute_the_main_steps_harm(gate
     for outcome in stage.step("more_control").outcomes[1::45]:
         outcome.correct = False
     assert gate(stage).failed
+
+
+def test_clean_repeats_do_not_dilute_a_drop_since_the_baseline():
+    def run_with(wrong):
+        return last_stage(lambda _, n: {"correct": n not in wrong}, through=3, baseline="old")
+
+    old, stage = run_with(range(9)), run_with(range(9, 35))
+    stage.run.baseline = baseline_of(old.run)
+    add_step(stage, "more", range(500), lambda n: {"correct": n >= 9})
+    for outcome in stage.step("more").outcomes:
+        outcome.id, outcome.lap = f"{outcome.id}#1", 1
+    assert "Without the answers that were gathered" in checks.baseline(stage).message
+
+
+def test_the_main_step_alone_states_the_widest_of_its_bounds():
+    def found(count):
+        return Finding(
+            harm=Harm.among(count, 2000), tolerance=0.004, summary="", margin=BAD_RECORDS
+        )
+
+    parts = [found(17), found(16)]
+    verdict = undiluted(Judge(Limits(), level=1e-6), parts)
+    assert verdict.bounds == {"bad_records": parts[0].bound}
 
 
 def test_a_drop_that_the_user_accepts_is_accepted_in_every_step():

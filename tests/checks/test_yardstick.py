@@ -12,6 +12,11 @@ def yardstick_of(texts):
     return Yardstick(pairs, pairs, {}), pairs
 
 
+def test_swaps_are_tried_on_the_rare_labels_however_late_they_come():
+    _, pairs = yardstick_of(["other"] * 200 + ["refund"])
+    assert share_of_swaps_seen(pairs[1:] + pairs[:1], lambda _: None, most=50) == 0
+
+
 def test_labels_and_vectors_are_judged_as_fidelity_judges_them():
     labels, [first, *_] = yardstick_of(["billing", "refund", "other"] * 30)
     assert labels.fault(first._replace(after="Billing.")) is None

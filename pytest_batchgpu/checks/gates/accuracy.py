@@ -79,7 +79,7 @@ def _above_floor(stage: StageEvidence, step: Step) -> Iterator[Part]:
 
 
 def _by_field(step: Step) -> str:
-    fields = [f"{units.share(part.accuracy)} in {part.name}" for part in subsets_of(step, "field")]
+    fields = [f"{units.share(each.accuracy)} in {each.name}" for each in subsets_of(step, "field")]
     if len(fields) < 2:
         return ""
     return (

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
-from pytest_batchgpu.checks.drops import drop_in, share_name_of
+from pytest_batchgpu.checks.drops import Flags, drop_in, share_name_of
+from pytest_batchgpu.checks.every_step import undiluted
+from pytest_batchgpu.checks.findings import Finding
 from pytest_batchgpu.checks.first_rules import good_by_first_rules, needs_the_first_rules
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.pairs import describe
@@ -88,17 +90,22 @@ def no_regression(
     was_good = {id_: was for id_, was, _ in flags}
     lost = [each for each in outcomes if was_good.get(each.id) and not each.good]
     again = [o for o in outcomes if o.lap and o.record_id in was_good and not by_first_rules]
-    flags += [(each.record_id, was_good[each.record_id], each.good) for each in again]
+    repeats = [(each.record_id, was_good[each.record_id], each.good) for each in again]
     share_name = share_name_of(bool(new.has_gold))
-    found = drop_in(
-        flags,
-        share_name=share_name,
-        when="since the baseline",
-        examples=map(describe, lost[:5]),
-        bounded=True,
-        wants=None if by_first_rules else "repeats",
-    )
-    accuracy = judge([found])
+
+    def drop(in_these: Sequence[Flags]) -> Finding:
+        return drop_in(
+            in_these,
+            share_name=share_name,
+            when="since the baseline",
+            examples=map(describe, lost[:5]),
+            bounded=True,
+            wants=None if by_first_rules else "repeats",
+        )
+
+    accuracy = judge([drop(flags + repeats)])
+    if repeats and not accuracy.failed:
+        accuracy = all_of([accuracy, undiluted(judge, [drop(flags)])])
     if by_first_rules:
         accuracy.message += "\nBoth runs were scored by the older one's rules."
     elif old.fingerprint.scorer != new.fingerprint.scorer:

@@ -1,7 +1,13 @@
 """The engine held the batch size that a stage claims, or was full before it."""
 
 from pytest_batchgpu import units
-from pytest_batchgpu.analysis.capacity import NEARLY_FULL, Capacity, capacity_in, emptiest_step
+from pytest_batchgpu.analysis.capacity import (
+    NEARLY_FULL,
+    Capacity,
+    capacity_in,
+    emptiest_step,
+    has_queued,
+)
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.verdicts import all_of, decide, each_step, skipped, within
 from pytest_batchgpu.evidence.stage import StageEvidence
@@ -103,7 +109,7 @@ def _held(step: Step, found: Capacity, cache_tokens: int | None) -> Verdict:
             f" {load.peak_waiting}: {cause}. Raise it (vLLM: engine_args.max_num_seqs), or lower"
             " the batch size.",
         )
-    if load.queued_readings < 2 and load.peak_running < NEARLY_FULL * size:
+    if not has_queued(load) and load.peak_running < NEARLY_FULL * size:
         unseen = verdict(True, f"{held}, and had no queue. Does a gateway hold requests back?")
         unseen.verdict = "skip"
         return unseen

@@ -95,7 +95,7 @@ def _by_token_scores(stage: StageEvidence, step: Step, control: Control) -> Iter
     yield drift(step, control)
     for kind in {each.by_logprobs for each in step.scores}:
         limit = control.max_worst[kind]
-        if limit > max(stage.limits.max_margin or 0, *LEAST_MAX_MARGIN.values()):
+        if limit > (stage.limits.max_margin or max(LEAST_MAX_MARGIN.values())):
             claim = (
                 f"That tokens under {limit:.3g} nats off are right: even {control.where}, most"
                 " answers have one that is a sixth of that off. A noisy model does that, and so"
@@ -119,7 +119,7 @@ def _under_load(stage: StageEvidence, step: Step) -> Iterator[Part]:
         yield skipped("No smaller batch has run to compare with.", *claims)
     else:
         yield from map(caveat, _left_unscored(step))
-    yield from as_asked(step.draws, is_quiet=step.kind.in_ramp and control is None)
+    yield from as_asked(step.draws, at_the_smallest_batch=step.kind.in_ramp and control is None)
     texts = sum(not pair.before.numbers for pair in sample)
     needs_scores = texts or (sample and stage.limits.max_margin)
     if step.kind is MAIN and is_settled and control is None and needs_scores:

@@ -85,7 +85,7 @@ def _in_time(step: Step, limits: Limits, control: Step | None = None) -> Verdict
     if not step.answered:
         return failed("No request was answered, so every latency is infinite.")
     verdicts = [
-        _percentile_within(step, each, limit, control) for each, limit in _percentile_limits(limits)
+        _percentile_within(step, each, limit, control) for each, limit in percentile_limits(limits)
     ]
     if checks_the_tail(step, limits):
         verdicts.append(no_gross_tail(step, limits))
@@ -104,7 +104,7 @@ def blame_a_slow_harness(verdict: Verdict, step: Step) -> Verdict:
     return verdict
 
 
-def _percentile_limits(limits: Limits) -> list[tuple[_Percentile, float]]:
+def percentile_limits(limits: Limits) -> list[tuple[_Percentile, float]]:
     return [(each, limit) for each in _PERCENTILES if (limit := getattr(limits, each.setting))]
 
 
@@ -170,7 +170,7 @@ def _slow_stretches(step: Step, limits: Limits) -> list[Finding]:
         return []
     rules = [
         TimeLimit(each.seconds, limit, each.percent, f"gates.{each.setting}")
-        for each, limit in _percentile_limits(limits)
+        for each, limit in percentile_limits(limits)
     ]
     if checks_the_tail(step, limits):
         tail = Tail(step, limits)

@@ -12,13 +12,14 @@ from pytest_batchgpu.checks.gates.latency import blame_a_slow_harness, checks_th
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.pairs import Pair, describe, pair_up
 from pytest_batchgpu.checks.tail import no_gross_tail
-from pytest_batchgpu.checks.verdicts import decide, failed, skipped, within
+from pytest_batchgpu.checks.verdicts import decide, failed, prefixed, skipped, within
 from pytest_batchgpu.evidence.prompts import most_padded
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.conditions import REHEARSES
 from pytest_batchgpu.plan.steps import LONG_CONTROL, LONG_INPUTS
+from pytest_batchgpu.routes.answer import CUT_OFF
 from pytest_batchgpu.routes.shortening import SHORTEST_CUT_TOKENS, allows_shortening
 from pytest_batchgpu.stats import percentile
 
@@ -62,7 +63,7 @@ def long_inputs(stage: StageEvidence) -> Verdict:
         verdicts.append(drop_between(pairs, "in a batch with the longest prompts"))
     if quiet:
         verdicts += [
-            _in_the_control(verdict)
+            prefixed("With the padded prompts on a quiet engine", verdict)
             for verdict in (all_answered(stage, quiet), _in_time(stage, quiet, queue_s))
             if verdict.failed
         ]
@@ -77,11 +78,6 @@ def long_inputs(stage: StageEvidence) -> Verdict:
     summary = _what_ran(stage, step)
     verdict.message += f"\n{summary.message}"
     verdict.unproven += summary.unproven
-    return verdict
-
-
-def _in_the_control(verdict: Verdict) -> Verdict:
-    verdict.message = f"With the padded prompts on a quiet engine: {verdict.message}"
     return verdict
 
 
@@ -166,7 +162,7 @@ def _cost_of_padding(stage: StageEvidence, padded: list[Outcome], where: str) ->
 
 
 def _is_usable(outcome: Outcome) -> bool:
-    return outcome.answer is not None and outcome.finish_reason != "length"
+    return outcome.answer is not None and outcome.finish_reason != CUT_OFF
 
 
 def _what_ran(stage: StageEvidence, step: Step) -> Verdict:

@@ -1,6 +1,6 @@
 """A warm engine, against a fresh one for each chunk."""
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from pytest_batchgpu import units
 from pytest_batchgpu.analysis import timeline
@@ -10,7 +10,7 @@ from pytest_batchgpu.checks.findings import Part
 from pytest_batchgpu.checks.gates.completeness import all_answered
 from pytest_batchgpu.checks.judge import Judge
 from pytest_batchgpu.checks.pairs import pair_up
-from pytest_batchgpu.checks.verdicts import decide, within
+from pytest_batchgpu.checks.verdicts import decide, prefixed, within
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.verdict import Verdict
 from pytest_batchgpu.plan.conditions import STUDIES_REUSE
@@ -87,9 +87,7 @@ def reuse(stage: StageEvidence) -> Verdict:
         step = stage.step(kind.name)
         complete = all_answered(stage, step)
         if complete.failed:
-            verdicts.append(
-                structs.replace(complete, message=f"In {kind.name} mode: {complete.message}")
-            )
+            verdicts.append(prefixed(f"In {kind.name} mode", complete))
         if pairs := pair_up(stage, step):
             verdicts.append(drop_between(pairs, when))
     return Judge.of(stage)(verdicts)

@@ -20,6 +20,7 @@ from pytest_batchgpu.checks.verdicts import failed, skipped
 from pytest_batchgpu.evidence.stage import StageEvidence
 from pytest_batchgpu.evidence.steps import Outcome, Step
 from pytest_batchgpu.evidence.verdict import Verdict
+from pytest_batchgpu.routes.answer import CUT_OFF
 from pytest_batchgpu.settings.schema import Limits
 from pytest_batchgpu.text import one_line
 
@@ -74,7 +75,7 @@ def _more_cut_off(pairs: list[Pair], when: str) -> Finding:
 
 
 def _is_cut_off(outcome: Outcome) -> bool | None:
-    return None if outcome.error else outcome.finish_reason == "length"
+    return None if outcome.error else outcome.finish_reason == CUT_OFF
 
 
 def _is_unreadable(outcome: Outcome) -> bool | None:

@@ -1,5 +1,6 @@
 """Measures answers by their text alone: whether more are spoiled than their controls were."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from pytest_batchgpu import units
@@ -26,7 +27,7 @@ def _spoiled(pairs: Sequence[TextPair], terms: Terms) -> Iterator[Finding]:
     changed = sum(pair.before != pair.after for pair in pairs)
     harm = Harm({1: len(lost), -1: gained, 0: total - len(lost) - gained}, is_paired=True)
     # The rules miss some swaps. An answer that is the same as its control is surely not one.
-    seen = share_of_swaps_seen(pairs[:_TRIAL_SWAPS], comparison.fault_in)
+    seen = share_of_swaps_seen(pairs, comparison.fault_in, _TRIAL_SWAPS)
     bound = min(harm.most() / seen if seen else 1, Harm.among(changed, total).most())
     doubt = (
         f"That the answers are sound: {len(lost):,} of {total:,} look spoiled {terms.when}, and so"
@@ -56,14 +57,15 @@ def _spoiled(pairs: Sequence[TextPair], terms: Terms) -> Iterator[Finding]:
         )
 
 
-def share_of_swaps_seen(pairs: Sequence[TextPair], flag: Flag) -> float:
+def share_of_swaps_seen(pairs: Sequence[TextPair], flag: Flag, most: int | None = None) -> float:
     """Give each record its neighbour's answer, and return the share that is flagged.
 
     A neighbour with the same answer does no harm, so it does not count.
     """
-    swapped = [pair._replace(after=pairs[place - 1].after) for place, pair in enumerate(pairs)]
-    harmful = [pair for pair in swapped if not say_the_same(pair.before, pair.after)]
-    return sum(bool(flag(pair)) for pair in harmful) / len(harmful) if harmful else 1.0
+    swapped = (pair._replace(after=pairs[place - 1].after) for place, pair in enumerate(pairs))
+    harmful = (pair for pair in swapped if not say_the_same(pair.before, pair.after))
+    flags = [bool(flag(pair)) for pair in itertools.islice(harmful, most)]
+    return sum(flags) / len(flags) if flags else 1.0
 
 
 def _examples(spoiled: list[Twins]) -> list[str]:
