@@ -109,7 +109,7 @@ def test_clean_repeats_do_not_dilute_a_drop_since_the_baseline():
 
     old, stage = run_with(range(9)), run_with(range(9, 35))
     stage.run.baseline = baseline_of(old.run)
-    add_step(stage, "more", range(500), lambda n: {"correct": n >= 9})
+    add_step(stage, "more", range(500))
     for outcome in stage.step("more").outcomes:
         outcome.id, outcome.lap = f"{outcome.id}#1", 1
     assert "Without the answers that were gathered" in checks.baseline(stage).message
