@@ -30,7 +30,9 @@ def propose(reference: CandidateRun, pace: Pace, settings: Settings) -> Iterator
 def better_batch_size(reference: CandidateRun) -> Pace | None:
     own = reference.tuning.paces[0]
     best = reference.tuning.best
-    return best if best and (best.beats(own) or best.in_limits > own.in_limits) else None
+    if best and (best.beats(own) or (best.in_limits and not own.in_limits)):
+        return best
+    return None
 
 
 def why_none(pace: Pace, settings: Settings) -> str:

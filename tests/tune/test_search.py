@@ -102,7 +102,9 @@ def test_a_candidate_is_judged_at_its_own_best_batch_size(project, serve):
 
 
 def test_when_nothing_is_likely_to_help_it_says_so_after_one_load(project):
-    tune(project, **engine(slots=8, **SLOW), tune={}).expect(0, "No setting is likely to help")
+    """Its answers are slow, so that the batch stays full even if the harness is short of CPU."""
+    run = tune(project, **engine(slots=8, delay=0.4), stage=stages((16, 8)), tune={})
+    run.expect(0, "No setting is likely to help")
     assert loads(project) == 1
     saved = json.loads((project.path / "out" / "reference" / "run.json").read_text())
     paces = [(pace["batch_size"], pace["limited_by"]) for pace in saved["tuning"]["paces"]]
