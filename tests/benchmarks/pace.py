@@ -59,7 +59,8 @@ def audit(project, url):
     project.write("in.jsonl", batch(1))
     project.batchgpu("run", *FILES, f"--url={url}").expect(0)
     for file in (project.path / "in.jsonl", project.path / "out.jsonl"):
-        write_copies(file, json.loads(file.read_text()), ROWS)
+        # Our own id holds a hash of the first row, by which every copy would be stale.
+        write_copies(file, json.loads(file.read_text()) | {"id": "another job's"}, ROWS)
     commands = {"audit": [*BATCHGPU, "audit", *FILES], "bare": [sys.executable, "-c", BARE_PASS]}
     compare(ROWS, {name: partial(timed, project, each) for name, each in commands.items()})
 
