@@ -2,9 +2,20 @@
 
 import pytest
 
+import pytest_batchgpu
 from pytest_batchgpu import checks
 from tests.support import server_command
 
+ATTRIBUTES = {
+    "Completion": "error finish_reason latency_s output_tokens prompt_tokens replica text ttft_s",
+    "EngineError": "",
+    "EngineHandle": "alive generate process_ids reset_cache stop url",
+    "GpuInfo": "driver gpus has_driver problem",
+    "GpuSampler": "measure samples summary",
+    "StageEvidence": "lacks limits main plan ramp ramp_so_far saved step",
+    "Verdict": "failed limit message name observed samples stage unproven verdict",
+    "Workload": "expected has_gold request score",
+}
 PROGRAM = """
 import pytest
 
@@ -62,6 +73,11 @@ CHECKS = """
     accuracy accuracy_drop answers baseline batch_size errors fidelity latency long_inputs origin
     records remainder replicas resources resume reuse truncation window
 """
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_an_exported_type_keeps_its_attributes(name):
+    assert set(ATTRIBUTES[name].split()) <= set(dir(getattr(pytest_batchgpu, name)))
 
 
 def test_a_program_that_uses_the_documented_types_still_works(project):

@@ -59,8 +59,7 @@ class TrialCache:
                 self.exact = file_tracing.can_trace()
             is_live = not self._runs or self.job.proxy is None
             options = TrialOptions(live=is_live, exact=self.exact if follows else None)
-            self._runs[schedule] = self._run(self.job, schedule, options)
-            trial, run = self._runs[schedule]
+            trial, run = self._runs[schedule] = self._run(self.job, schedule, options)
             self.evidence.trials.append(trial)
             self._trace_answers(trial, run)
         return self._runs[schedule]

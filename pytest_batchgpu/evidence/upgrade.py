@@ -86,7 +86,9 @@ def read_first_verdicts(folder: Path, run: Run) -> list[Verdict]:
     Its stages could not gather what today's rules would ask for. There are none for a newer run, or
     if the report is gone or was made with other limits.
     """
-    for name in (FIRST_REPORT, "report.json") if run.evidence_version < _GATHERS_SINCE else ():
+    if run.evidence_version >= _GATHERS_SINCE:
+        return []
+    for name in (FIRST_REPORT, "report.json"):
         with contextlib.suppress(OSError, ValueError):
             report = msgspec.json.decode((folder / name).read_bytes(), type=_Report)
             return [] if report.overrides else report.gates

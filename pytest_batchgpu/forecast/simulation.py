@@ -74,11 +74,8 @@ class JobModel:
     @property
     def trend_slowdown(self) -> float:
         """How many times slower than measured the night's middle record is."""
-        return (
-            max(1.0, 1 + self.pace.trend.per_record * self._to_mid_night)
-            if self.pace.trend
-            else 1.0
-        )
+        trend = self.pace.trend
+        return max(1.0, 1 + trend.per_record * self._to_mid_night) if trend else 1.0
 
     @property
     def hidden_slowdown(self) -> float:
@@ -89,12 +86,9 @@ class JobModel:
     @property
     def other_errors(self) -> float:
         """The relative error from run-to-run variation, the job's pace and the trend, together."""
-        trend = (
-            self.pace.trend.error * self._to_mid_night / self.trend_slowdown
-            if self.pace.trend
-            else 0
-        )
-        return math.hypot(min(BETWEEN_RUNS, self.pace.scatter.std()), self.job_error, trend)
+        trend = self.pace.trend
+        of_trend = trend.error * self._to_mid_night / self.trend_slowdown if trend else 0
+        return math.hypot(min(BETWEEN_RUNS, self.pace.scatter.std()), self.job_error, of_trend)
 
     @property
     def _to_mid_night(self) -> float:

@@ -167,9 +167,11 @@ class Verifier:
     async def _score(self, entry: Entry, runner: Runner, check: Check) -> None:
         """Fill in a check by token scores. Raises CannotScore."""
         kept = self._ledger.tokens_at(check.at)
+        if not (kept and self._rescoring):
+            raise CannotScore
         request = runner.caller.models.addressed(entry.request)
         choices = decode_saved(request, self._journal.result_at(entry.position).reply).choices
-        if not (kept and self._rescoring and len(choices) == 1):
+        if len(choices) != 1:
             raise CannotScore
         check.fault = await self._rescoring.fault(request, choices[0].text, kept)
         check.unseen = self._rescoring.blind_spot

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pytest_batchgpu import units
 from pytest_batchgpu.checks.definition import gate
 from pytest_batchgpu.checks.drops import drop_between, share_name_of
-from pytest_batchgpu.checks.findings import Finding, Part
+from pytest_batchgpu.checks.findings import EXAMPLES, Finding, Part
 from pytest_batchgpu.checks.gates.completeness import all_answered
 from pytest_batchgpu.checks.gates.latency import blame_a_slow_harness, checks_the_tail
 from pytest_batchgpu.checks.judge import Judge
@@ -151,7 +151,7 @@ def _cost_of_padding(stage: StageEvidence, padded: list[Outcome], where: str) ->
             f"Every answer to a padded prompt was cut off or unreadable, {where}."
             " If your prompts are never so long, set context_limit or window.input."
         )
-        yield failed("\n".join([summary, *map(describe, usable[:3])]))
+        yield failed("\n".join([summary, *map(describe, usable[:EXAMPLES])]))
     before, after = (sum(pair[side].good for pair in pairs) for side in (0, 1))
     if after < before:
         change = (

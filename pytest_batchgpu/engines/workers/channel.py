@@ -76,8 +76,8 @@ class Channel:
     def answer(self, request: dict[str, Any], **fields: object) -> None:
         self.send(id=request["id"], **fields)
 
-    def refuse(self, request: dict[str, Any], error: BaseException) -> None:
-        self.answer(request, error=f"{type(error).__name__}: {error}")
+    def refuse(self, request: dict[str, Any], error: BaseException, **fields: object) -> None:
+        self.answer(request, **fields, error=f"{type(error).__name__}: {error}")
 
     def send(self, **message: object) -> None:
         line = json.dumps(message, ensure_ascii=False).encode(errors="replace")

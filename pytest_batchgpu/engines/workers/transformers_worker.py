@@ -198,8 +198,7 @@ class Worker:
         for each in batch:
             if not each.done:
                 each.done = True
-                cause = f"{type(failure).__name__}: {failure}"
-                self.channel.answer(each.request, status=500, error=cause)
+                self.channel.refuse(each.request, failure, status=500)
 
     def advance(self, generation: Generation, generated: list[int]) -> None:
         generation.first_token_at = generation.first_token_at or time.monotonic()
